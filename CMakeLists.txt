@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(tilewright VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+option(TILEWRIGHT_TESTS "Build the C++ tests and examples" ON)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(tilewright STATIC ${sources})
+target_include_directories(tilewright PUBLIC include PRIVATE src)
+target_compile_options(tilewright PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+target_link_libraries(tilewright PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+
+if(TILEWRIGHT_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  if(tests)
+    add_executable(tilewright_tests ${tests})
+    target_include_directories(tilewright_tests PRIVATE src tests/cpp)
+    target_compile_definitions(tilewright_tests PRIVATE TILEWRIGHT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+    target_link_libraries(tilewright_tests PRIVATE tilewright fmt::fmt GTest::gtest_main)
+  endif()
+endif()
