@@ -5,24 +5,67 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-option(TILEWRIGHT_TESTS "Build the C++ tests and examples" ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
+option(TILEWRIGHT_TESTS "Build the C++ tests and examples" ON)
+option(TILEWRIGHT_PYTHON "Build the Python extension module" OFF)
+set(TILEWRIGHT_MODULE_DIR "${PROJECT_SOURCE_DIR}/python/tilewright" CACHE PATH
+  "Where the Python extension module is written")
+
+include(cmake/dependencies.cmake)
+
+# What every target that sees the library's private headers is compiled with. fmt is header-only, so
+# that nothing we ship needs it installed. Host arithmetic is never fused, since the simulator and
+# constant folding must round as the kernel says.
+add_library(tilewright_private INTERFACE)
+target_include_directories(tilewright_private INTERFACE src)
+target_compile_options(tilewright_private INTERFACE
+  -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+target_link_libraries(tilewright_private INTERFACE fmt::fmt-header-only)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(tilewright STATIC ${sources})
-target_include_directories(tilewright PUBLIC include PRIVATE src)
-target_compile_options(tilewright PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
-target_link_libraries(tilewright PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(tilewright PUBLIC include)
+target_link_libraries(tilewright PRIVATE tilewright_private Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
+if(TILEWRIGHT_PYTHON AND bindings)
+  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
+  target_link_libraries(_core PRIVATE tilewright tilewright_private)
+  if(SKBUILD)
+    install(TARGETS _core LIBRARY DESTINATION tilewright)
+  else()
+    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${TILEWRIGHT_MODULE_DIR}")
+  endif()
+endif()
 
 if(TILEWRIGHT_TESTS)
-  find_package(GTest REQUIRED)
+  enable_testing()
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/cpp/*.cpp)
   if(tests)
     add_executable(tilewright_tests ${tests})
-    target_include_directories(tilewright_tests PRIVATE src tests/cpp)
-    target_compile_definitions(tilewright_tests PRIVATE TILEWRIGHT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
-    target_link_libraries(tilewright_tests PRIVATE tilewright fmt::fmt GTest::gtest_main)
+    target_include_directories(tilewright_tests PRIVATE tests/cpp)
+    target_compile_definitions(tilewright_tests PRIVATE
+      TILEWRIGHT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+    target_link_libraries(tilewright_tests PRIVATE
+      tilewright tilewright_private GTest::gtest_main nlohmann_json::nlohmann_json)
+    add_test(NAME tilewright_tests COMMAND tilewright_tests)
   endif()
+
+  file(GLOB fuzzer CONFIGURE_DEPENDS tests/fuzz/*.cpp)
+  if(fuzzer)
+    add_executable(tilewright_fuzz ${fuzzer})
+    target_include_directories(tilewright_fuzz PRIVATE tests/fuzz)
+    target_link_libraries(tilewright_fuzz PRIVATE tilewright tilewright_private)
+    add_test(NAME tilewright_fuzz COMMAND tilewright_fuzz)
+  endif()
+
+  # An example checks its own result, so each is a test too.
+  file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
+  foreach(source IN LISTS examples)
+    get_filename_component(name "${source}" NAME_WE)
+    add_executable(example_${name} "${source}")
+    target_link_libraries(example_${name} PRIVATE tilewright)
+    add_test(NAME example_${name} COMMAND example_${name})
+  endforeach()
 endif()
