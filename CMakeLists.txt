@@ -14,14 +14,18 @@ set(TILEWRIGHT_MODULE_DIR "${PROJECT_SOURCE_DIR}/python/tilewright" CACHE PATH
 
 include(cmake/dependencies.cmake)
 
-# What every target that sees the library's private headers is compiled with. fmt is header-only, so
-# that nothing we ship needs it installed. Host arithmetic is never fused, since the simulator and
-# constant folding must round as the kernel says.
+# What every target that sees the library's private headers is compiled with. Host arithmetic is
+# never fused, since the simulator and constant folding must round as the kernel says.
 add_library(tilewright_private INTERFACE)
 target_include_directories(tilewright_private INTERFACE src)
 target_compile_options(tilewright_private INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
-target_link_libraries(tilewright_private INTERFACE fmt::fmt-header-only)
+if(SKBUILD)
+  # A wheel may need no system library. Elsewhere the compiled fmt saves seconds on every file.
+  target_link_libraries(tilewright_private INTERFACE fmt::fmt-header-only)
+else()
+  target_link_libraries(tilewright_private INTERFACE fmt::fmt)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(tilewright STATIC ${sources})
