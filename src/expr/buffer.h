@@ -1,0 +1,57 @@
+// Buffers: the arrays that expressions load from.
+#pragma once
+
+#include <vector>
+
+#include "tilewright/error.h"
+#include "tilewright/expr.h"
+
+namespace tilewright {
+
+enum class Scope : uint8_t {
+  Global,    ///< One for a call.
+  Shared,    ///< One for a block.
+  Fragment,  ///< One for a block, spread over its threads' registers. Lowering makes it `Local`.
+  Local,     ///< One for a thread.
+};
+
+struct BufferNode;
+/// Buffers are known by identity, never by name.
+using Buffer = std::shared_ptr<const BufferNode>;
+
+struct BufferNode {
+  std::string name;
+  Type type;
+  Scope scope;
+  std::vector<Expr> shape;    ///< Constants, except in global memory. Never empty.
+  std::vector<Expr> strides;  ///< In elements. Row-major, except for a strided parameter.
+  Loc loc = Loc::unknown();
+  Buffer base;             ///< Of a view: the buffer whose row-major bits it aliases.
+  bool automatic = false;  ///< The compiler made it, and so answers for its barriers.
+  int versions = 1;        ///< The extent of the first dimension, if a pipeline added that.
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  /// Shared or global: other threads can see it.
+  bool in_memory() const { return scope == Scope::Global || scope == Scope::Shared; }
+  bool contiguous() const;
+  /// These three need a constant shape.
+  std::vector<int64_t> extents() const;
+  int64_t elements() const;
+  int64_t bytes() const { return (elements() * type.total_bits() + 7) / 8; }
+};
+
+Buffer make_buffer(std::string name, Type type, Scope scope, std::vector<Expr> shape,
+                   const Loc& loc);
+/// A buffer that the compiler makes for its own use.
+Buffer make_scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
+                    const Loc& loc);
+Buffer make_view(const Buffer& of, std::string name, Type type, std::vector<Expr> shape,
+                 const Loc& loc);
+
+/// The buffer that owns the memory: `buffer` itself, unless it is a view.
+inline const Buffer& storage(const Buffer& buffer) { return buffer->base ? buffer->base : buffer; }
+
+std::vector<Expr> row_major_strides(const std::vector<Expr>& shape);
+std::string_view scope_name(Scope scope);
+
+}  // namespace tilewright

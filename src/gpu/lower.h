@@ -1,0 +1,26 @@
+// From a tile program to what each thread of a GPU does.
+#pragma once
+
+#include <functional>
+
+#include "ir/program.h"
+#include "target/gpu.h"
+
+namespace tilewright {
+
+struct LowerOptions {
+  Gpu gpu;
+  /// For each of `guards(program)`, whether it fails. Empty if none does.
+  std::vector<bool> failed_guards;
+  /// Write exp, log and their kin in plain arithmetic, which gives the same bits on every target.
+  bool portable_math = false;
+  bool verify = false;  ///< Check the IR after every pass.
+  /// Called with the kernel after each pass.
+  std::function<void(std::string_view pass, const Kernel& kernel)> observe;
+};
+
+/// The result has the same signature, and holds no collective operation and no fragment. Every
+/// access in it has an offset and is guarded as it needs to be; every barrier is explicit.
+Program lower_for_gpu(const Program& program, const LowerOptions& options);
+
+}  // namespace tilewright

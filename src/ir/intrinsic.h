@@ -1,0 +1,89 @@
+// Operations of one thread that have an effect, or that involve its neighbours.
+#pragma once
+
+#include <string_view>
+
+#include "tilewright/type.h"
+
+namespace tilewright {
+
+/// Operands are listed in order. `@x` is an `Op::Address` and `#x` an integer constant. An address
+/// in registers that an instruction takes names consecutive 32-bit words. `-> x` is the result,
+/// which the call may leave unbound.
+enum class Intrinsic : uint8_t {
+  // What programs write.
+  Assume,        ///< condition. Lowering removes it.
+  Assert,        ///< condition, with the call's text.
+  Print,         ///< any values, after the call's text.
+  Exit,          ///< The thread leaves the kernel.
+  SyncThreads,   ///< All the threads that the program asked for. Lowering makes it a `Barrier`.
+  Barrier,       ///< id, threads. `bar.sync`; 0 threads means all of the block that have not left.
+  SyncWarp,      ///< mask.
+  ShuffleIndex,  ///< value, lane, width, mask -> value. Any scalar type.
+  ShuffleXor,    ///< The same operands.
+  ShuffleUp,
+  ShuffleDown,
+  AtomicAdd,  ///< @element, value, #`MemoryOrder` -> the old value.
+  AtomicMax,
+  AtomicMin,
+  BarrierInit,    ///< @mbarrier, arrivals.
+  BarrierArrive,  ///< @mbarrier.
+  BarrierExpect,  ///< @mbarrier, bytes. Expects the bytes, then arrives.
+  BarrierWait,    ///< @mbarrier, parity.
+  FenceProxy,     ///< Orders this thread's shared accesses before those of TMA and wgmma.
+  CopyCommit,     ///< Closes a group of `CopyAsync`.
+  CopyWait,       ///< #groups that may stay pending.
+  CopyArrive,     ///< @mbarrier. One arrival when this thread's copies have landed (`.noinc`).
+  GemmWait,       ///< #groups that may stay pending, then @accumulators that are now ready.
+  GrowRegisters,  ///< #registers.
+  ShrinkRegisters,
+
+  // What lowering adds.
+  Move,             ///< @to, @from, #bytes (1 to 16, a power of two; both are aligned to it).
+  AtomicAddVector,  ///< @global element, @registers, #elements.
+  BarrierAny,       ///< id, threads, condition -> whether it held in any thread. `bar.red.or`.
+  Elect,            ///< -> true in one lane of the warp, always the same one.
+  FenceBarrierInit,
+  CopyAsync,    ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
+  PrefetchMap,  ///< #map, an index into the kernel's tensor maps.
+  TmaLoad,      ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
+  TmaStore,     ///< #map, @shared, coordinates.
+  TmaCommit,
+  TmaWaitRead,  ///< #groups whose sources may still be in use.
+  TmaWait,      ///< #groups that may stay pending.
+  LoadMatrix,   ///< @registers, @shared row, #matrices, #transposed.
+  StoreMatrix,  ///< The same operands.
+  Mma,          ///< @accumulator, @a, @b, with the call's `matrix`. m16n8, 32 bytes of K.
+  /// @accumulator, @a in registers or its `u64` descriptor, b's descriptor, accumulate; with the
+  /// call's `matrix`. m64, 32 bytes of K.
+  Wgmma,
+  WgmmaFence,
+  WgmmaCommit,
+  WgmmaWait,     ///< #groups that may stay pending.
+  PinRegisters,  ///< @registers, #words. Keeps the CUDA compiler from moving their uses past it.
+};
+
+enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
+
+/// The form of a tensor-core instruction.
+struct MatrixForm {
+  Type a, b, accumulator;
+  int n = 8;
+  bool a_mn_major = false;
+  bool b_mn_major = false;
+};
+
+struct IntrinsicInfo {
+  std::string_view name;
+  /// A letter for each operand: `v` a value, `c` a constant, and for an address `r` if it is read,
+  /// `w` written, `u` updated, `a` updated atomically, `b` an mbarrier. `d` is a descriptor or an
+  /// address that is read. A final `*` allows any number of the letter before it.
+  std::string_view operands;
+  bool async_proxy = false;  ///< It reaches shared memory as TMA and wgmma do.
+
+  char operand(size_t position) const;
+};
+
+const IntrinsicInfo& info(Intrinsic intrinsic);
+
+}  // namespace tilewright

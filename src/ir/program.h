@@ -1,0 +1,107 @@
+// A program: a signature, and the kernels that one call launches.
+#pragma once
+
+#include "ir/stmt.h"
+
+namespace tilewright {
+
+/// A tensor or a scalar. A variable in a tensor's shape or strides that is not a scalar parameter
+/// is a dynamic size: a call binds it from the tensors that it is given.
+struct Parameter {
+  std::string name;
+  Buffer tensor;        ///< Null for a scalar.
+  Expr scalar;          ///< A variable.
+  bool output = false;  ///< The call allocates and returns it.
+  bool read = false;
+  bool written = false;  ///< A tensor that is neither read nor written may be absent.
+  Loc loc = Loc::unknown();
+};
+
+/// Global scratch, which each call takes from the caller's allocator.
+struct Workspace {
+  Buffer buffer;
+  bool cleared = false;  ///< It is zero when the first kernel starts.
+};
+
+/// A condition on the sizes and scalars without which the call is an error.
+struct Requirement {
+  Expr condition;
+  std::string message;
+  Loc loc;
+};
+
+/// What the fast form of a program would like to be true of one tensor argument: that its address
+/// is a multiple of 16 bytes, and that `condition` holds.
+struct Guard {
+  Buffer tensor;
+  Expr condition;  ///< On the sizes.
+};
+
+/// Dimensions are listed from the innermost.
+struct TensorMap {
+  Buffer tensor;  ///< Owns its memory. The map starts at its first byte.
+  int element_bytes;
+  std::vector<Expr> extents;
+  std::vector<Expr> strides_bytes;  ///< Of every dimension but the innermost.
+  std::vector<int> box;
+  int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+};
+
+/// Where a shared buffer lies. The block's shared memory starts at a multiple of 1024 bytes.
+struct Placement {
+  Buffer buffer;
+  int64_t offset_bytes;
+};
+
+struct Kernel {
+  std::string name;
+  Loc loc = Loc::unknown();
+  std::vector<Expr> grid;   ///< One to three extents. If any is not positive, nothing runs.
+  std::vector<Expr> block;  ///< A variable for the block's index in each.
+  int threads = 128;        ///< A block is always launched as one row of threads.
+  Expr thread;              ///< A variable: the thread's index.
+  Expr warp;                ///< A variable: `thread / 32`, in a form known to be warp-uniform.
+  Block body;
+  int panel = 0;  ///< A hint: visit the grid in bands this wide.
+
+  // Lowering fills in the rest.
+
+  /// A variable that `grid` and `scalars` may name: how many blocks the device holds at once.
+  Expr resident;
+  /// The arguments, in this order. Tensors own their memory; scalars are variables.
+  std::vector<TensorMap> tensor_maps;
+  std::vector<Buffer> tensors;
+  std::vector<Expr> scalars;
+  std::vector<Placement> shared;
+  int64_t shared_bytes = 0;
+  int min_blocks = 1;  ///< On one multiprocessor, which bounds the registers.
+  int cluster = 1;     ///< Blocks in a cluster, along x.
+  bool cooperative = false;
+  bool dependent = false;  ///< It may start before the previous kernel has ended.
+};
+
+/// Only `fast_math` and `implicit_barriers` change what a program means.
+struct Options {
+  bool fast_math = false;
+  bool implicit_barriers = true;
+  bool warp_specialize = true;
+  bool tma = true;
+  bool wgmma = true;
+};
+
+struct Program {
+  std::string name;
+  Loc loc = Loc::unknown();
+  std::vector<Parameter> parameters;
+  std::vector<Workspace> workspaces;
+  std::vector<Requirement> requirements;
+  std::vector<Kernel> kernels;  ///< They run in order.
+  Options options;
+  std::vector<Remark> remarks;
+};
+
+/// One for each tensor parameter that the program touches. The ones that fail at a call select the
+/// variant that runs it.
+std::vector<Guard> guards(const Program& program);
+
+}  // namespace tilewright

@@ -1,0 +1,175 @@
+// The builder: the one way to make a tile program, from C++ or from Python. It holds every rule
+// about shapes and scopes, and the message for breaking it.
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/program.h"
+
+namespace tilewright {
+
+/// One subscript: an index, or a slice whose omitted ends are undefined.
+struct Subscript {
+  Expr low;
+  Expr high;
+  bool is_slice = false;
+};
+
+/// What a tile operation takes: a region, or a point, which has a corner but no extents.
+struct Operand {
+  Expr corner;
+  std::vector<Expr> extents;
+
+  Operand(const Buffer& buffer) : Operand(whole(buffer)) {}
+  Operand(Region region) : corner(std::move(region.corner)), extents(std::move(region.extents)) {}
+  /// `element` is a load or an address.
+  explicit Operand(const Expr& element) : corner(address_of(element)) {}
+
+  bool is_point() const { return extents.empty(); }
+  const Buffer& buffer() const { return corner->buffer; }
+};
+
+struct GemmFlags {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Expr clear = false;
+  WarpPolicy policy = WarpPolicy::Square;
+};
+
+struct ReduceFlags {
+  int axis = -1;
+  bool clear = true;
+  bool propagate_nan = false;
+};
+
+/// A size that each call binds. It belongs to no builder.
+Expr dynamic_size(std::string name, Type type = i32);
+/// A global buffer that a builder can take as a parameter. No strides means contiguous.
+Buffer make_tensor(std::string name, Type type, std::vector<Expr> shape, std::vector<Expr> strides,
+                   const Loc& loc);
+/// An alias of the same row-major bits.
+Buffer view(const Buffer& buffer, Type type, std::vector<Expr> shape, const Loc& loc);
+/// Gives a buffer or variable the name that the user binds it to, unless it has one.
+void suggest_name(const Buffer& buffer, std::string_view name);
+void suggest_name(const Expr& var, std::string_view name);
+
+/// Statements go to the innermost open scope. Each `open_` call is matched by one `close`.
+class Builder {
+ public:
+  Builder(std::string name, const Loc& loc);
+
+  // The signature, in order of declaration.
+  void add_tensor(const Buffer& tensor, bool output = false);
+  Expr add_scalar(std::string name, Type type, const Loc& loc);
+  Buffer add_workspace(std::string name, Type type, std::vector<Expr> shape, bool cleared,
+                       const Loc& loc);
+
+  /// Gives the block's index in each dimension. `threads` has up to three extents, x first.
+  std::vector<Expr> open_kernel(std::vector<Expr> grid, std::vector<int> threads, const Loc& loc);
+  /// Gives the value that goes from `start` towards `stop`. A dynamic step must be positive.
+  Expr open_loop(const Expr& start, const Expr& stop, const Expr& step, LoopKind kind, int stages,
+                 const Loc& loc);
+  std::vector<Expr> open_parallel(std::vector<Expr> extents, const Loc& loc);
+  /// Visits tiles `index`, `index + wave`, ... of `domain`, in groups along its last dimension.
+  std::vector<Expr> open_persistent(std::vector<Expr> domain, const Expr& wave, const Expr& index,
+                                    const Expr& group, const Loc& loc);
+  void open_while(const Expr& condition, const Loc& loc);
+  void open_if(const Expr& condition, const Loc& loc);
+  /// Ends the `then` side of the innermost scope and starts the other. One `close` ends both.
+  void open_else();
+  void close();
+
+  bool in_kernel() const { return frames_.size() > 1; }
+  Expr thread_index(int dimension, const Loc& loc) const;
+  Expr linear_thread_index(const Loc& loc) const;
+  Expr block_index(int dimension, const Loc& loc) const;
+  int thread_extent(int dimension, const Loc& loc) const;
+  Expr block_extent(int dimension, const Loc& loc) const;
+  /// A hint for the open kernel: visit the grid in bands this wide.
+  void set_panel(int width, const Loc& loc);
+
+  /// An empty name may be filled in by `suggest_name`.
+  Buffer allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape, const Loc& loc);
+  /// Evaluates `value` here, once. Constants, and arithmetic outside a kernel, stay as they are.
+  Expr bind(std::string name, const Expr& value, const Loc& loc);
+  /// A load. An index that is provably negative counts from the end.
+  Expr element(const Buffer& buffer, std::vector<Expr> index, const Loc& loc) const;
+  Region region(const Buffer& buffer, const std::vector<Subscript>& index, const Loc& loc) const;
+  /// `element` is what `element()` gave.
+  void store(const Expr& element, const Expr& value, const Loc& loc);
+  void jump(bool leaves, const Loc& loc);
+
+  void copy(const Operand& from, const Operand& to, bool allow_tma, const Loc& loc);
+  void fill(const Operand& target, const Expr& value, const Loc& loc);
+  void transpose(const Operand& from, const Operand& to, const Loc& loc);
+  void gemm(const Operand& a, const Operand& b, const Operand& c, const GemmFlags& flags,
+            const Loc& loc);
+  void reduce(Reduction kind, const Operand& source, const Operand& result,
+              const ReduceFlags& flags, const Loc& loc);
+  /// `kind` is `AtomicAdd`, `AtomicMax` or `AtomicMin`. On an element it gives the old value.
+  Expr atomic(Intrinsic kind, const Expr& element, const Expr& value, MemoryOrder order,
+              const Loc& loc);
+  void atomic_tile(Intrinsic kind, const Operand& target, const Operand& values, MemoryOrder order,
+                   const Loc& loc);
+  void atomic_fill(Intrinsic kind, const Operand& target, const Expr& value, MemoryOrder order,
+                   const Loc& loc);
+
+  /// `kind` is one of the four shuffles. It happens here, and the result is a variable.
+  Expr shuffle(Intrinsic kind, const Expr& value, const Expr& lane, const Expr& width,
+               const Expr& mask, const Loc& loc);
+  /// Every lane gets the result. `kind` is `Sum`, `Max` or `Min`.
+  Expr warp_reduce(Reduction kind, const Expr& value, const Loc& loc);
+  void sync_threads(const Loc& loc);
+  void sync_threads(const Expr& id, const Expr& threads, const Loc& loc);
+  void sync_warp(const Expr& mask, const Loc& loc);
+  void exit_thread(const Loc& loc);
+  void assume(const Expr& condition, const Loc& loc);
+  /// Stops the kernel if the condition is false; outside a kernel, refuses the call.
+  void require(const Expr& condition, std::string message, const Loc& loc);
+  void print(std::string message, std::vector<Expr> values, const Loc& loc);
+
+  /// The caller may still reorder the parameters, mark outputs and set the options.
+  Program finish();
+
+ private:
+  /// An open scope. `shell` is its statement, with an empty body.
+  struct Frame {
+    std::optional<Stmt> shell;
+    Block body;
+    std::optional<Block> then_body;  ///< Set once the other side of a branch is open.
+    std::vector<const void*> defined;
+    bool closes_parent = false;
+  };
+
+  void open(Stmt shell);
+  void emit(Stmt stmt);
+  Expr emit_call(Intrinsic intrinsic, std::vector<Expr> args, Type result, const Loc& loc);
+  Expr define(Expr var);
+  void define(const Buffer& buffer);
+  void check_visible(const Expr& e, const Loc& loc) const;
+  const Kernel& kernel(std::string_view what, const Loc& loc) const;
+  void check_collective(std::string_view what, const Loc& loc) const;
+  bool in_parallel() const;
+  Expr resolve(const Expr& e) const;
+  Expr resolve_index(const Buffer& buffer, int dimension, const Expr& index, const Loc& loc) const;
+
+  using ElementWise = FunctionRef<Stmt(const Expr& target, const Expr& value)>;
+  void pair_up(std::string_view what, const Operand& from, const Operand& to, bool allow_tma,
+               ElementWise action, const Loc& loc);
+  void for_each_element(const Operand& target, const Expr& value, ElementWise action,
+                        const Loc& loc);
+  void emit_nest(const std::vector<Expr>& vars, const std::vector<Expr>& extents, Stmt body,
+                 bool per_thread, bool allow_tma);
+  Region matrix(const Operand& operand, const Loc& loc) const;
+  Buffer as_fragment(const Region& region, std::vector<Expr> shape, bool filled, const Loc& loc);
+
+  Program program_;
+  std::vector<Frame> frames_;
+  std::vector<int> thread_extents_;
+  /// The variables and buffers that kernels have defined, and whether each is still in scope.
+  std::unordered_map<const void*, bool> visible_;
+  std::vector<std::shared_ptr<const void>> kept_;  ///< So that no key above is ever reused.
+  std::unordered_map<const ExprNode*, Expr> pure_values_;
+};
+
+}  // namespace tilewright
