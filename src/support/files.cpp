@@ -1,0 +1,46 @@
+#include "support/files.h"
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <random>
+
+#include "support/check.h"
+
+namespace tilewright {
+
+namespace fs = std::filesystem;
+
+std::optional<std::string> read_file(const std::string& path) {
+  std::error_code error;
+  const auto size = fs::file_size(path, error);
+  if (error) return std::nullopt;
+  std::string content(size, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (!file.read(content.data(), static_cast<std::streamsize>(size))) return std::nullopt;
+  return content;
+}
+
+bool write_file_atomically(const std::string& path, std::string_view content) {
+  std::error_code error;
+  fs::create_directories(fs::path(path).parent_path(), error);
+
+  // Process ids repeat between the containers and hosts that share a folder.
+  std::random_device random;
+  const std::string draft = format("{}.{:08x}{:08x}.tmp", path, random(), random());
+  std::ofstream file(draft, std::ios::binary);
+  file.write(content.data(), static_cast<std::streamsize>(content.size()));
+  file.close();
+  if (file) fs::rename(draft, path, error);
+  if (file && !error) return true;
+  fs::remove(draft, error);
+  return false;
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set any
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+}  // namespace tilewright

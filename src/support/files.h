@@ -1,0 +1,20 @@
+// Whole files, and the environment variables that say where they are.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace tilewright {
+
+/// Nothing if the file cannot be read.
+std::optional<std::string> read_file(const std::string& path);
+
+/// Creates or replaces a file, and the folders above it. Whoever reads it meanwhile sees the old
+/// content or the new, never a part. Returns whether it succeeded.
+bool write_file_atomically(const std::string& path, std::string_view content);
+
+/// The variable's value; nothing if it is unset or empty.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace tilewright
