@@ -1,0 +1,71 @@
+// Compiling a kernel, and running it.
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tilewright/error.h"
+#include "tilewright/launch.h"
+
+namespace tilewright {
+
+class Kernel;
+
+struct CompileOptions {
+  /// `cuda` or `sim`, with an optional architecture: `cuda:sm_90a`, `sim:sm_80`. Plain `cuda` suits
+  /// the first GPU, or an H100 if there is none. Empty means `cuda` if there is a GPU, else `sim`.
+  /// `TILEWRIGHT_TARGET` overrides it.
+  std::string target;
+  /// Where to look for NVRTC before the toolkit's and the system's usual places.
+  std::vector<std::string> library_folders;
+};
+
+/// What a compile produced, and what it cost.
+struct CompileReport {
+  std::string target;  ///< In full: `cuda:sm_90a`.
+  std::string source;  ///< CUDA C++, also on the simulator.
+  std::string binary;  ///< The cubin; empty on the simulator.
+  std::vector<Remark> remarks;
+  int registers = 0;       ///< For each thread, in the launch that uses most; 0 on the simulator.
+  int shared_bytes = 0;    ///< For each block, likewise.
+  bool cached = false;     ///< Whether the cubin came from the disk cache.
+  double lowering_ms = 0;  ///< Our own passes and the printer.
+  double backend_ms = 0;   ///< NVRTC or the disk cache; or the simulator's translation.
+};
+
+/// A kernel that is ready to run. Copies share their code, and any thread may launch them.
+///
+/// The code assumes what is usual, such as aligned tensors. The first call that breaks an
+/// assumption compiles a general variant, which then serves all such calls.
+class CompiledKernel {
+ public:
+  /// Puts the kernel's launches on a stream. There is one argument for each parameter; a mismatch
+  /// is an `ArgumentError`. A call that compiles nothing neither waits for the GPU nor allocates
+  /// on the heap. The simulator finishes before it returns, or throws a `CheckError`.
+  void launch(std::span<const Argument> arguments, const LaunchOptions& options = {}) const;
+  void launch(std::initializer_list<Argument> arguments, const LaunchOptions& options = {}) const {
+    launch(std::span(arguments.begin(), arguments.size()), options);
+  }
+
+  /// Where its tensors must be.
+  DeviceId::Kind device_kind() const;
+  /// Of the usual variant.
+  const CompileReport& report() const;
+
+ private:
+  class Variants;
+  explicit CompiledKernel(std::shared_ptr<Variants> variants) : variants_(std::move(variants)) {}
+  friend CompiledKernel compile(const Kernel& kernel, const CompileOptions& options);
+
+  std::shared_ptr<Variants> variants_;
+};
+
+/// Needs no GPU. Several threads may compile at once. Throws `CompileError`.
+///
+/// Cubins are kept in the folder `TILEWRIGHT_CACHE` (by default `~/.cache/tilewright`). If
+/// `TILEWRIGHT_DUMP` names a folder, the IR, the source and the register report are written there.
+CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {});
+
+}  // namespace tilewright
