@@ -49,11 +49,12 @@ if(TILEWRIGHT_TESTS)
   if(tests)
     add_executable(tilewright_tests ${tests})
     target_include_directories(tilewright_tests PRIVATE tests/cpp)
-    target_compile_definitions(tilewright_tests PRIVATE
-      TILEWRIGHT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+    # Relative, so that the program also runs in a checkout on another machine.
+    target_compile_definitions(tilewright_tests PRIVATE TILEWRIGHT_TEST_DATA="tests/data")
     target_link_libraries(tilewright_tests PRIVATE
       tilewright tilewright_private GTest::gtest_main nlohmann_json::nlohmann_json)
-    add_test(NAME tilewright_tests COMMAND tilewright_tests)
+    add_test(NAME tilewright_tests COMMAND tilewright_tests
+      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   endif()
 
   file(GLOB fuzzer CONFIGURE_DEPENDS tests/fuzz/*.cpp)

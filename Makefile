@@ -1,0 +1,59 @@
+# make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
+# make test       the C++ and Python tests
+# make test-full  those, then the C++ tests built by g++ and under sanitizers, and `pip install .`
+# make lint       formatters, linters, types and the folder check
+# make carry      everything that tools/gpu needs on another machine, in carry/
+
+PRESET ?= dev
+JOBS ?= $(shell nproc)
+PYTHON := .venv/bin/python
+CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
+	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: run test test-full test-toolchains lint format carry setup build module
+
+run: module
+	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
+
+test: build
+	ctest --preset $(PRESET) -j $(JOBS)
+	$(PYTHON) -m pytest -q -n $(JOBS)
+
+test-full: test test-toolchains
+
+test-toolchains: setup
+	for preset in release asan; do \
+	  cmake --preset $$preset -B build/$$preset-tests -DTILEWRIGHT_PYTHON=OFF \
+	    && cmake --build build/$$preset-tests -j $(JOBS) \
+	    && ctest --test-dir build/$$preset-tests --output-on-failure -j $(JOBS) || exit; \
+	done
+	tools/check-install
+
+lint: build/dev/build.ninja
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy
+	$(PYTHON) tools/check_folders.py
+	$(PYTHON) tools/tidy.py build/dev
+
+format: setup
+	clang-format -i $(CXX_FILES)
+	$(PYTHON) -m ruff format .
+
+carry: build
+	rm -rf carry && mkdir carry
+	cp python/tilewright/_core*.so $$(find build/$(PRESET) -maxdepth 1 -type f -executable) carry
+	cp $$(ldd carry/_core*.so | awk '/libfmt/ {print $$3}') carry
+	strip carry/*
+
+setup:
+	@tools/setup
+
+build/%/build.ninja: | setup
+	cmake --preset $*
+
+# Every preset writes the Python module to one place, so it is linked afresh for the one in use.
+build module: build/$(PRESET)/build.ninja
+	@rm -f python/tilewright/_core*.so
+	cmake --build --preset $(PRESET) -j $(JOBS) $(if $(filter module,$@),--target _core)
