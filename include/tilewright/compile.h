@@ -11,7 +11,7 @@
 
 namespace tilewright {
 
-class Kernel;
+struct Program;
 
 struct CompileOptions {
   /// `cuda` or `sim`, with an optional architecture: `cuda:sm_90a`, `sim:sm_80`. Plain `cuda` suits
@@ -37,8 +37,8 @@ struct CompileReport {
 
 /// A kernel that is ready to run. Copies share their code, and any thread may launch them.
 ///
-/// The code assumes what is usual, such as aligned tensors. The first call that breaks an
-/// assumption compiles a general variant, which then serves all such calls.
+/// The code assumes what is usual, such as aligned tensors. A call that breaks an assumption
+/// compiles a variant without it, which then serves all such calls.
 class CompiledKernel {
  public:
   /// Puts the kernel's launches on a stream. There is one argument for each parameter; a mismatch
@@ -57,7 +57,7 @@ class CompiledKernel {
  private:
   class Variants;
   explicit CompiledKernel(std::shared_ptr<Variants> variants) : variants_(std::move(variants)) {}
-  friend CompiledKernel compile(const Kernel& kernel, const CompileOptions& options);
+  friend CompiledKernel compile(const Program& program, const CompileOptions& options);
 
   std::shared_ptr<Variants> variants_;
 };
@@ -66,6 +66,6 @@ class CompiledKernel {
 ///
 /// Cubins are kept in the folder `TILEWRIGHT_CACHE` (by default `~/.cache/tilewright`). If
 /// `TILEWRIGHT_DUMP` names a folder, the IR, the source and the register report are written there.
-CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {});
+CompiledKernel compile(const Program& program, const CompileOptions& options = {});
 
 }  // namespace tilewright
