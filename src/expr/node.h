@@ -83,18 +83,18 @@ struct ExprNode {
   /// A load is part of the statement that evaluates it: an expression that has one is never
   /// moved past a store, and never becomes a fact.
   bool has_load = false;
-  uint64_t hash = 0;  ///< Structural, and the same in every process.
+  uint64_t hash = 0;  ///< Equal for expressions that are the `same`. It never decides an order.
   std::vector<Expr> args;
-  int64_t integer = 0;  ///< Of a constant: its value. Of a variable: its order of creation.
-  double real = 0;      ///< Of a float constant; `constant_bits` rounds it to the type.
-  std::string name;     ///< Of a variable, for people only.
+  int64_t integer = 0;       ///< Of a constant: its value. Of a variable: its order of creation.
+  double real = 0;           ///< Of a float constant; `constant_bits` rounds it to the type.
+  mutable std::string name;  ///< Of a variable, for people only.
   Buffer buffer;
 };
 
 /// Builds a node as it is, with no promotion and no folding.
 Expr make_expr(Op op, Type type, std::vector<Expr> args, Buffer buffer = nullptr);
 Expr make_var(std::string name, Type type = i32);
-Expr make_int(Type type, int64_t value);  ///< Wraps `value` to the type.
+Expr make_int(Type type, int64_t value);   ///< Wraps `value` to the type.
 Expr make_float(Type type, double value);  ///< Rounds `value` to the type.
 Expr make_zero(Type type);
 Expr make_load(const Buffer& buffer, std::vector<Expr> indices);
@@ -115,6 +115,9 @@ inline bool has_offset(const Expr& access) { return access->args.size() > indice
 inline const Expr& offset(const Expr& lowered_access) { return lowered_access->args.back(); }
 
 inline bool is_const(const Expr& e, int64_t value) { return e.as_int() == value; }
+/// Of an integer operation on two values of `type`; nothing if it is not one, or is undefined.
+std::optional<int64_t> apply(Op op, Type type, int64_t a, int64_t b);
+int64_t wrap(Type type, int64_t value);
 /// The bits of a constant of any type, zero-extended.
 uint64_t constant_bits(const Expr& constant);
 /// The value of an integer expression that has to be constant.
@@ -128,6 +131,8 @@ int compare(const Expr& a, const Expr& b);
 void for_each_node(const Expr& e, FunctionRef<void(const Expr&)> visit);
 bool any_node(const Expr& e, FunctionRef<bool(const Expr&)> test);
 bool uses(const Expr& e, const Expr& var);
+/// Whether `e` may be written out at each use. The limit keeps chains of bindings from exploding.
+bool is_small(const Expr& e);
 /// Rebuilds `e` from the leaves up, passing each rebuilt node through `replace`.
 Expr rewrite(const Expr& e, FunctionRef<Expr(const Expr&)> replace);
 

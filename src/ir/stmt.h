@@ -111,7 +111,7 @@ struct While {
   Block body;
 };
 
-/// Leaves the innermost `For` or `While`, or goes on to its next trip.
+/// Leaves the innermost loop, or goes on to its next trip. A `Parallel` cannot be left.
 struct Jump {
   bool leaves;
 };
@@ -187,7 +187,8 @@ struct Reduce {
 };
 
 struct StmtNode {
-  std::variant<Let, Allocate, Store, Call, If, For, While, Jump, Role, Share, Parallel, Gemm, Reduce>
+  std::variant<Let, Allocate, Store, Call, If, For, While, Jump, Role, Share, Parallel, Gemm,
+               Reduce>
       kind;
   Loc loc;
 };
@@ -205,6 +206,9 @@ inline const Loc& Stmt::loc() const { return node_->loc; }
 Stmt make_call(Intrinsic intrinsic, std::vector<Expr> args, const Loc& loc, Expr result = {});
 /// Casts `value` to the type of the element.
 Stmt make_store(const Expr& access, const Expr& value, const Loc& loc);
+/// A loop for each variable, the first outermost.
+Block serial_nest(const std::vector<Expr>& vars, const std::vector<Expr>& extents, Block body,
+                  LoopKind kind, const Loc& loc);
 void append(Block& block, const Block& more);
 
 }  // namespace tilewright

@@ -89,7 +89,8 @@ class Builder {
   void set_panel(int width, const Loc& loc);
 
   /// An empty name may be filled in by `suggest_name`.
-  Buffer allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape, const Loc& loc);
+  Buffer allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape,
+                  const Loc& loc);
   /// Evaluates `value` here, once. Constants, and arithmetic outside a kernel, stay as they are.
   Expr bind(std::string name, const Expr& value, const Loc& loc);
   /// A load. An index that is provably negative counts from the end.
@@ -151,6 +152,8 @@ class Builder {
   void check_collective(std::string_view what, const Loc& loc) const;
   bool in_parallel() const;
   Expr resolve(const Expr& e) const;
+  Expr settle(const Expr& e, const Loc& loc);
+  Expr host_value(std::string_view what, const Expr& e, const Loc& loc) const;
   Expr resolve_index(const Buffer& buffer, int dimension, const Expr& index, const Loc& loc) const;
 
   using ElementWise = FunctionRef<Stmt(const Expr& target, const Expr& value)>;
@@ -160,8 +163,10 @@ class Builder {
                         const Loc& loc);
   void emit_nest(const std::vector<Expr>& vars, const std::vector<Expr>& extents, Stmt body,
                  bool per_thread, bool allow_tma);
-  Region matrix(const Operand& operand, const Loc& loc) const;
-  Buffer as_fragment(const Region& region, std::vector<Expr> shape, bool filled, const Loc& loc);
+  Region settled(Region region, const Loc& loc);
+  Region matrix(const Operand& operand, const Loc& loc);
+  Buffer as_fragment(const Region& region, Type type, bool filled, const Loc& loc);
+  void reduce_in_thread(const Reduce& op, const Region& from, const Region& to, const Loc& loc);
 
   Program program_;
   std::vector<Frame> frames_;

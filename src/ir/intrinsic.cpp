@@ -1,0 +1,70 @@
+#include "ir/intrinsic.h"
+
+#include <array>
+
+namespace tilewright {
+namespace {
+
+constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
+    {"assume", "v"},
+    {"assert", "v"},
+    {"print", "v*"},
+    {"exit", ""},
+    {"sync_threads", ""},
+    {"barrier", "vv"},
+    {"sync_warp", "v"},
+    {"shuffle_index", "vvvv"},
+    {"shuffle_xor", "vvvv"},
+    {"shuffle_up", "vvvv"},
+    {"shuffle_down", "vvvv"},
+    {"atomic_add", "avc"},
+    {"atomic_max", "avc"},
+    {"atomic_min", "avc"},
+    {"barrier_init", "bv"},
+    {"barrier_arrive", "b"},
+    {"barrier_expect", "bv"},
+    {"barrier_wait", "bv"},
+    {"fence_proxy", ""},
+    {"copy_commit", ""},
+    {"copy_wait", "c"},
+    {"copy_arrive", "b"},
+    {"gemm_wait", "cu*"},
+    {"grow_registers", "c"},
+    {"shrink_registers", "c"},
+    {"move", "wrc"},
+    {"atomic_add_vector", "arc"},
+    {"barrier_any", "vvv"},
+    {"elect", ""},
+    {"fence_barrier_init", ""},
+    {"copy_async", "wrcv"},
+    {"prefetch_map", "c"},
+    {"tma_load", "cwbv*", true},
+    {"tma_store", "crv*", true},
+    {"tma_commit", ""},
+    {"tma_wait_read", "c"},
+    {"tma_wait", "c"},
+    {"load_matrix", "wrcc"},
+    {"store_matrix", "rwcc"},
+    {"mma", "urr"},
+    {"wgmma", "uddv", true},
+    {"wgmma_fence", ""},
+    {"wgmma_commit", ""},
+    {"wgmma_wait", "c"},
+    {"pin_registers", "uc"},
+});
+static_assert(kIntrinsics.size() == static_cast<size_t>(Intrinsic::PinRegisters) + 1);
+
+}  // namespace
+
+char IntrinsicInfo::operand(size_t position) const {
+  if (operands.ends_with('*') && position + 2 >= operands.size()) {
+    return operands[operands.size() - 2];
+  }
+  return position < operands.size() ? operands[position] : '?';
+}
+
+const IntrinsicInfo& info(Intrinsic intrinsic) {
+  return kIntrinsics[static_cast<size_t>(intrinsic)];
+}
+
+}  // namespace tilewright

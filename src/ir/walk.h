@@ -1,0 +1,88 @@
+// Walking and rewriting statements.
+#pragma once
+
+#include <set>
+
+#include "expr/facts.h"
+#include "ir/stmt.h"
+
+namespace tilewright {
+
+/// Lets `std::visit` take one lambda for each kind of statement.
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+// One statement's own parts. The variables that it binds are not among its expressions.
+
+void for_each_block(const Stmt& stmt, FunctionRef<void(const Block&)> visit);
+void for_each_expr(const Stmt& stmt, FunctionRef<void(const Expr&)> visit);
+Stmt map_blocks(const Stmt& stmt, FunctionRef<Block(const Block&)> replace);
+Stmt map_exprs(const Stmt& stmt, FunctionRef<Expr(const Expr&)> replace);
+/// What is known in `inner`, one of the blocks of `stmt`.
+Facts facts_inside(const Stmt& stmt, const Block& inner, const Facts& outer, const Expr& thread);
+/// Adds what `stmt` tells the statements after it.
+void learn(const Stmt& stmt, Facts& facts);
+
+// Whole trees.
+
+/// Outer statements come before the ones in them.
+void walk(const Stmt& stmt, FunctionRef<void(const Stmt&)> visit);
+void walk(const Block& block, FunctionRef<void(const Stmt&)> visit);
+bool any_stmt(const Block& block, FunctionRef<bool(const Stmt&)> test);
+template <class Kind>
+bool contains(const Block& block) {
+  return any_stmt(block, [](const Stmt& stmt) { return stmt.as<Kind>() != nullptr; });
+}
+bool is_call(const Stmt& stmt, Intrinsic intrinsic);
+bool calls(const Block& block, Intrinsic intrinsic);
+bool is_collective(const Stmt& stmt);
+/// Whether a `Jump` in `block` acts on the loop around it.
+bool jumps_out(const Block& block);
+bool uses(const Block& block, const Expr& var);
+
+/// What stands in a statement's place; nothing means the statement itself.
+using Replacement = std::optional<Block>;
+/// Inner statements are replaced first.
+Block rewrite(const Block& block, FunctionRef<Replacement(const Stmt&)> replace);
+/// The same, with what is known at each statement. `thread` is the kernel's thread index.
+Block rewrite(const Block& block, const Facts& facts, const Expr& thread,
+              FunctionRef<Replacement(const Stmt&, const Facts&)> replace);
+/// Passes every node of every expression through `replace`, operands first.
+Block rewrite_exprs(const Block& block, FunctionRef<Expr(const Expr&)> replace);
+Block substitute(const Block& block, const std::vector<Binding>& bindings);
+/// Puts `replace(buffer)`, which has the same shape, wherever a buffer is named.
+Block replace_buffers(const Block& block, FunctionRef<Buffer(const Buffer&)> replace);
+
+// What statements touch.
+
+struct Access {
+  Expr element;  ///< A load or an address. Of a gemm's or a reduction's operand, its corner.
+  bool reads = false;
+  bool writes = false;
+  bool atomic = false;
+
+  const Buffer& buffer() const { return element->buffer; }
+};
+
+/// In order of execution. The statements in `stmt` are left out.
+void for_each_own_access(const Stmt& stmt, FunctionRef<void(const Access&)> visit);
+std::vector<Access> accesses(const Block& block);
+
+/// Storages, not views. The order of these sets differs from run to run: only test membership.
+struct Effects {
+  std::set<Buffer> reads;
+  std::set<Buffer> writes;
+
+  bool touches(const Buffer& buffer) const;
+  /// Whether exchanging the two could change what either sees.
+  bool conflicts_with(const Effects& other) const;
+};
+Effects effects(const Block& block);
+/// The storages that `block` touches, in order of first use.
+std::vector<Buffer> storages(const Block& block);
+
+}  // namespace tilewright
