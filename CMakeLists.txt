@@ -28,6 +28,9 @@ else()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+# Every kernel test runs on the simulator, whose loops over lanes need the vectoriser in any build.
+file(GLOB simulator CONFIGURE_DEPENDS src/sim/*.cpp)
+set_source_files_properties(${simulator} PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
 add_library(tilewright STATIC ${sources})
 target_include_directories(tilewright PUBLIC include)
 target_link_libraries(tilewright PRIVATE tilewright_private Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <vector>
 
@@ -15,6 +17,13 @@ using Mask = uint32_t;
 inline constexpr Mask kAllLanes = ~Mask{0};
 
 constexpr bool has(Mask mask, int lane) { return (mask >> lane & 1) != 0; }
+
+constexpr int first_lane(Mask mask) { return std::countr_zero(mask); }
+
+template <class Visit>
+void for_each_lane(Mask mask, Visit visit) {
+  for (; mask != 0; mask &= mask - 1) visit(first_lane(mask));
+}
 
 /// What storage holds before it is written: a NaN in every float format that has one.
 inline constexpr uint8_t kPoison = 0xFF;
@@ -31,6 +40,8 @@ struct alignas(16) Register {
     undefined[byte] = (undefined[byte] & ~(Mask{1} << lane)) | static_cast<Mask>(is_undefined)
                                                                    << lane;
   }
+
+  friend bool operator==(const Register&, const Register&) = default;
 };
 
 /// A block's shared memory. Addresses count from a base aligned to 1024 bytes.
@@ -39,6 +50,11 @@ struct SharedMemory {
   std::vector<uint8_t> undefined;  ///< 1 for each byte that comes from storage that nothing wrote.
 
   explicit SharedMemory(size_t size) : bytes(size, kPoison), undefined(size, 1) {}
+
+  void poison(size_t address, size_t size) {
+    std::memset(&bytes[address], kPoison, size);
+    std::memset(&undefined[address], 1, size);
+  }
 };
 
 /// An instruction that the hardware would refuse or get wrong. Whoever executed it knows the

@@ -71,21 +71,31 @@ int TensorCopy::bytes() const {
   return total;
 }
 
+uint32_t TensorCopy::end() const { return address + bytes() / row_bytes(*map) * pitch(*map); }
+
 void TensorCopy::check(const SharedMemory& shared) const {
   if (address % 128 != 0) {
     throw Fault(
         format("misaligned: a TMA tile is at shared byte {}, not a multiple of 128", address));
   }
-  const size_t end = address + static_cast<size_t>(bytes() / row_bytes(*map)) * pitch(*map);
-  if (end > shared.bytes.size()) {
+  if (end() > shared.bytes.size()) {
     throw Fault(format("out of bounds: a TMA tile ends at shared byte {}, but the block has {}",
-                       end, shared.bytes.size()));
+                       end(), shared.bytes.size()));
   }
   if (int64_t{origin[0]} * map->type.bytes() % kPiece != 0) {
     throw Fault(format("misaligned: a TMA box starts at column {}, not on 16 bytes", origin[0]));
   }
   if (direction != Load && *std::min_element(origin.begin(), origin.begin() + map->rank) < 0) {
     throw Fault("out of bounds: a TMA store starts at a negative coordinate");
+  }
+}
+
+void TensorCopy::poison(SharedMemory& shared) const {
+  const uint32_t last = end();
+  for (uint32_t row = address; row < last; row += pitch(*map)) {
+    for (int at = 0; at < row_bytes(*map); at += kPiece) {
+      shared.poison(swizzled(row + at, map->swizzle_bytes), kPiece);
+    }
   }
 }
 

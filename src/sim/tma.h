@@ -19,8 +19,12 @@ struct TensorCopy {
 
   /// What a load takes off its barrier's count: the whole box, even where it overhangs.
   int bytes() const;
+  /// The shared address just past the tile.
+  uint32_t end() const;
   /// Throws a `Fault` if the copy may not be issued.
   void check(const SharedMemory& shared) const;
+  /// Makes the tile undefined, as it is while a load is under way.
+  void poison(SharedMemory& shared) const;
   /// Moves the data. Returns whether anything undefined was written to the tensor.
   bool perform(SharedMemory& shared) const;
 };

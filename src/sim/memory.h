@@ -1,0 +1,45 @@
+// Checked accesses to global, shared and local memory.
+#pragma once
+
+#include "ir/intrinsic.h"
+#include "sim/machine.h"
+
+namespace tilewright::sim {
+
+/// A load or an address in the program, and how much it covers.
+struct Access {
+  Buffer buffer;
+  int bits = 0;
+  /// The storage's first register, its shared address, or the buffer's place in `Code::globals`.
+  int base = 0;
+  int64_t storage_bits = 0;  ///< This and `shape` are in `Grid::globals` for global memory.
+  std::vector<int64_t> shape;
+  std::vector<Value> indices;  ///< What was meant.
+  Value offset;                ///< What is accessed.
+  /// The first bit, for an access to registers that is constant and known to be in bounds.
+  std::optional<int64_t> fixed;
+
+  /// `a_tile[3, 64]`
+  std::string str(const Warp& warp, int lane) const;
+};
+
+/// For each lane, in bits from the start of the storage.
+using Positions = std::array<int64_t, kLanes>;
+
+/// Checks that the access is defined, in bounds in every dimension, and aligned, in these lanes.
+Positions locate(const Warp& warp, const Access& access, Mask lanes);
+/// The same, for an instruction that takes shared addresses.
+Register shared_addresses(const Warp& warp, const Access& access, Mask lanes);
+/// The same, for an instruction that takes whole registers, which all lanes must name alike.
+Register* registers_at(const Warp& warp, const Access& access);
+
+void load(const Warp& warp, const Access& access, Register* out);
+void store(const Warp& warp, const Access& access, const Register* value);
+/// The address as a number. It is not checked, since nothing is accessed.
+void compute_address(const Warp& warp, const Access& access, Value out);
+
+/// Lane after lane, `kind` combines `value` into memory, one element at a time.
+void update_atomically(const Warp& warp, Intrinsic kind, const Access& access, Value value,
+                       std::optional<Value> old);
+
+}  // namespace tilewright::sim

@@ -1,0 +1,17 @@
+// Decides which warp runs next, and notices when none can.
+#pragma once
+
+#include "sim/machine.h"
+
+namespace tilewright::sim {
+
+/// Few, so that a persistent kernel's blocks take several tiles each even in a small test.
+inline constexpr int kResidentBlocks = 3;
+
+/// Runs every block to its end, or throws a `CheckError`.
+void run_grid(Grid& grid);
+
+/// Counts a trip of a `While`, and now and then makes the warp let others run.
+void count_trip(Warp& warp);
+
+}  // namespace tilewright::sim

@@ -1,0 +1,16 @@
+// The simulator: it runs, on the host, exactly the lowered program that the CUDA printer prints.
+//
+// Each kernel is translated to instructions that act on the 32 lanes of a warp at once. Warps take
+// turns, several blocks at a time, in an order that is the same on every run. Asynchronous
+// operations finish as late as the program allows, and what they will overwrite is undefined from
+// the moment they are issued. A fault is a `CheckError` at the user's line.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace tilewright::sim {
+
+/// `sm` is the compute capability, times ten, whose tensor cores to imitate.
+std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm);
+
+}  // namespace tilewright::sim
