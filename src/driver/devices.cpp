@@ -1,13 +1,13 @@
-#include "cuda/gpu.h"
+#include "cuda/device.h"
 #include "runtime/host.h"
 
 namespace tilewright {
 
 Device& Device::get(DeviceId id) {
-  if (id.kind == DeviceId::Cuda) return cuda::Gpu::get(id.index);
+  if (id.kind == DeviceId::Cuda) return cuda::CudaDevice::get(id.index);
   return Host::get();
 }
 
-int Device::cuda_count() { return cuda::Gpu::count(); }
+int Device::cuda_count() { return cuda::CudaDevice::count(); }
 
 }  // namespace tilewright

@@ -1,18 +1,18 @@
-#include "cuda/gpu.h"
+#include "cuda/device.h"
 
 #include <array>
 #include <vector>
 
 namespace tilewright::cuda {
 
-Gpu& Gpu::get(int index) {
+CudaDevice& CudaDevice::get(int index) {
   // Never destroyed, since handles may be released while the process ends.
   static const auto* const gpus = [] {
     const Driver& driver = Driver::get();
     int count = 0;
     driver.check(driver.device_count(&count), "count the GPUs");
-    auto all = std::make_unique<std::vector<std::unique_ptr<Gpu>>>();
-    for (int i = 0; i < std::min(count, kMaxCount); ++i) all->emplace_back(new Gpu(i));
+    auto all = std::make_unique<std::vector<std::unique_ptr<CudaDevice>>>();
+    for (int i = 0; i < std::min(count, kMaxCount); ++i) all->emplace_back(new CudaDevice(i));
     return all.release();
   }();
   if (static_cast<size_t>(index) < gpus->size()) return *(*gpus)[index];
@@ -20,7 +20,7 @@ Gpu& Gpu::get(int index) {
               format("there is no cuda:{}: {} GPUs are visible", index, gpus->size()));
 }
 
-int Gpu::count() {
+int CudaDevice::count() {
   static const int count = [] {
     int found = 0;
     try {
@@ -33,11 +33,11 @@ int Gpu::count() {
   return count;
 }
 
-Gpu::Gpu(int index) : driver_(Driver::get()), index_(index) {
+CudaDevice::CudaDevice(int index) : driver_(Driver::get()), index_(index) {
   driver_.check(driver_.device(&device_, index), "open a GPU");
 }
 
-Gpu::Scope::Scope(Gpu& gpu) : driver_(gpu.driver_) {
+CudaDevice::Current::Current(CudaDevice& gpu) : driver_(gpu.driver_) {
   void* context = gpu.context_;
   if (context == nullptr) {
     // Threads that race here are all given the same context.
@@ -49,19 +49,19 @@ Gpu::Scope::Scope(Gpu& gpu) : driver_(gpu.driver_) {
   pushed_ = current != context && driver_.push_context(context) == 0;
 }
 
-Gpu::Scope::~Scope() {
+CudaDevice::Current::~Current() {
   void* popped = nullptr;
   if (pushed_) driver_.pop_context(&popped);
 }
 
-Handle Gpu::own(void* resource, std::function<int(void*)> release) {
+Handle CudaDevice::own(void* resource, std::function<int(void*)> release) {
   return {resource, [this, release = std::move(release)](void* owned) {
-            const Scope scope(*this);
+            const Current current(*this);
             release(owned);
           }};
 }
 
-DeviceProperties Gpu::properties() const {
+DeviceProperties CudaDevice::properties() const {
   const auto attribute = [&](int id) {
     int value = 0;
     driver_.check(driver_.device_attribute(&value, id, device_), "read a GPU's properties");
@@ -75,46 +75,46 @@ DeviceProperties Gpu::properties() const {
           attribute(kDeviceMultiprocessorCount), static_cast<int64_t>(memory)};
 }
 
-Handle Gpu::allocate(size_t bytes) {
-  const Scope scope(*this);
+Handle CudaDevice::allocate(size_t bytes) {
+  const Current current(*this);
   void* memory = nullptr;
   driver_.check(driver_.allocate(&memory, std::max<size_t>(bytes, 1)),
                 format("allocate {} bytes", bytes));
   return own(memory, driver_.free);
 }
 
-Handle Gpu::allocate_scratch(size_t bytes, Stream stream) {
-  const Scope scope(*this);
+Handle CudaDevice::allocate_scratch(size_t bytes, Stream stream) {
+  const Current current(*this);
   void* memory = nullptr;
   driver_.check(driver_.allocate_async(&memory, std::max<size_t>(bytes, 1), stream),
                 format("allocate {} bytes", bytes));
   return own(memory, [this, stream](void* owned) { return driver_.free_async(owned, stream); });
 }
 
-void Gpu::copy(void* to, const void* from, size_t bytes, Stream stream) {
-  const Scope scope(*this);
+void CudaDevice::copy(void* to, const void* from, size_t bytes, Stream stream) {
+  const Current current(*this);
   if (bytes > 0) driver_.check(driver_.copy(to, from, bytes, stream), "copy memory");
 }
 
-void Gpu::clear(void* memory, size_t bytes, Stream stream) {
-  const Scope scope(*this);
+void CudaDevice::clear(void* memory, size_t bytes, Stream stream) {
+  const Current current(*this);
   if (bytes > 0) driver_.check(driver_.fill(memory, 0, bytes, stream), "clear memory");
 }
 
-Handle Gpu::create_stream() {
-  const Scope scope(*this);
+Handle CudaDevice::create_stream() {
+  const Current current(*this);
   void* stream = nullptr;
   driver_.check(driver_.create_stream(&stream, kStreamNonBlocking), "create a stream");
   return own(stream, driver_.destroy_stream);
 }
 
-void Gpu::synchronize(Stream stream) {
-  const Scope scope(*this);
+void CudaDevice::synchronize(Stream stream) {
+  const Current current(*this);
   driver_.check(driver_.synchronize_stream(stream), "finish a stream's work");
 }
 
-Handle Gpu::record_event(Stream stream) {
-  const Scope scope(*this);
+Handle CudaDevice::record_event(Stream stream) {
+  const Current current(*this);
   void* event = nullptr;
   driver_.check(driver_.create_event(&event, 0), "create an event");
   Handle handle = own(event, driver_.destroy_event);
@@ -122,8 +122,8 @@ Handle Gpu::record_event(Stream stream) {
   return handle;
 }
 
-double Gpu::milliseconds_between(const Handle& start, const Handle& end) {
-  const Scope scope(*this);
+double CudaDevice::milliseconds_between(const Handle& start, const Handle& end) {
+  const Current current(*this);
   for (void* event : {start.get(), end.get()}) {
     driver_.check(driver_.synchronize_event(event), "wait for an event");
   }
@@ -132,8 +132,8 @@ double Gpu::milliseconds_between(const Handle& start, const Handle& end) {
   return elapsed;
 }
 
-Handle Gpu::capture(Stream stream, const std::function<void()>& work) {
-  const Scope scope(*this);
+Handle CudaDevice::capture(Stream stream, const std::function<void()>& work) {
+  const Current current(*this);
   driver_.check(driver_.begin_capture(stream, kCaptureThreadLocal), "start capturing a graph");
   void* graph = nullptr;
   try {
@@ -149,8 +149,8 @@ Handle Gpu::capture(Stream stream, const std::function<void()>& work) {
   return own(instance, driver_.destroy_graph_instance);
 }
 
-void Gpu::replay(const Handle& graph, Stream stream) {
-  const Scope scope(*this);
+void CudaDevice::replay(const Handle& graph, Stream stream) {
+  const Current current(*this);
   driver_.check(driver_.launch_graph(graph.get(), stream), "replay a graph");
 }
 

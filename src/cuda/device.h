@@ -8,21 +8,21 @@
 
 namespace tilewright::cuda {
 
-class Gpu final : public Device {
+class CudaDevice final : public Device {
  public:
   static constexpr int kMaxCount = 64;
 
   /// Throws an `Error` that gives the reason if there is no such GPU.
-  static Gpu& get(int index);
+  static CudaDevice& get(int index);
   static int count();
 
   /// Makes the GPU's context current on this thread, and puts back what was there.
-  class Scope {
+  class Current {
    public:
-    explicit Scope(Gpu& gpu);
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    explicit Current(CudaDevice& gpu);
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
 
    private:
     const Driver& driver_;
@@ -43,7 +43,7 @@ class Gpu final : public Device {
   void replay(const Handle& graph, Stream stream) override;
 
  private:
-  explicit Gpu(int index);
+  explicit CudaDevice(int index);
   Handle own(void* resource, std::function<int(void*)> release);
 
   const Driver& driver_;

@@ -1,0 +1,75 @@
+#include "tilewright/compile.h"
+
+#include <map>
+#include <mutex>
+
+#include "driver/variant.h"
+
+namespace tilewright {
+
+class CompiledKernel::Variants {
+ public:
+  Variants(const Program& program, const CompileOptions& options)
+      : program_(program), toolchain_(options), signature_(program), usual_(build(0)) {}
+
+  DeviceId::Kind device_kind() const {
+    return toolchain_.target.simulated ? DeviceId::Host : DeviceId::Cuda;
+  }
+  const CompileReport& report() const { return usual_.report; }
+
+  void launch(std::span<const Argument> arguments, const LaunchOptions& options) {
+    Arena arena;
+    Invocation call = signature_.bind(arguments, device_kind(), options, arena);
+    const GuardSet failed = signature_.failed_guards(call);
+    if (failed != 0 && signature_.launches_nothing(call)) return;
+    const Variant& variant = failed == 0 ? usual_ : without(failed, options.caller);
+    run(variant.plan, *variant.module, Device::get(call.device), call, options, arena);
+  }
+
+ private:
+  Variant build(GuardSet failed) const {
+    return build_variant(program_, signature_.symbols(), signature_.flags(failed), toolchain_);
+  }
+
+  const Variant* find(GuardSet failed) {
+    const std::lock_guard lock(table_mutex_);
+    const auto found = others_.find(failed);
+    return found == others_.end() ? nullptr : &found->second;
+  }
+
+  /// A compile holds up only the calls that need a compile too.
+  const Variant& without(GuardSet failed, Caller* caller) {
+    if (const Variant* known = find(failed)) return *known;
+    run_blocking(caller, [&] {
+      const std::lock_guard compiling(compile_mutex_);
+      if (find(failed) != nullptr) return;
+      Variant variant = build(failed);
+      const std::lock_guard lock(table_mutex_);
+      others_.emplace(failed, std::move(variant));
+    });
+    return *find(failed);
+  }
+
+  const Program program_;
+  const Toolchain toolchain_;
+  const Signature signature_;
+  const Variant usual_;
+  std::mutex compile_mutex_;
+  std::mutex table_mutex_;
+  std::map<GuardSet, Variant> others_;
+};
+
+void CompiledKernel::launch(std::span<const Argument> arguments,
+                            const LaunchOptions& options) const {
+  variants_->launch(arguments, options);
+}
+
+DeviceId::Kind CompiledKernel::device_kind() const { return variants_->device_kind(); }
+
+const CompileReport& CompiledKernel::report() const { return variants_->report(); }
+
+CompiledKernel compile(const Program& program, const CompileOptions& options) {
+  return CompiledKernel(std::make_shared<CompiledKernel::Variants>(program, options));
+}
+
+}  // namespace tilewright

@@ -1,0 +1,213 @@
+#include "driver/variant.h"
+
+#include <chrono>
+
+#include "cuda/module.h"
+#include "cuda/nvrtc.h"
+#include "cuda/printer.h"
+#include "gpu/lower.h"
+#include "ir/print.h"
+#include "sim/simulator.h"
+#include "support/archive.h"
+#include "support/build_id.h"
+#include "support/files.h"
+#include "support/hash.h"
+
+namespace tilewright {
+namespace {
+
+class Stopwatch {
+ public:
+  /// Since the last call.
+  double lap_ms() {
+    const auto before = std::exchange(last_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double, std::milli>(last_ - before).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+/// Writes numbered files into a folder of the variant's own, if the user asked for them.
+class Dump {
+ public:
+  Dump(const Toolchain& toolchain, const std::string& name, std::string_view identity) {
+    if (!toolchain.dump_folder) return;
+    folder_ = format("{}/{}-{}", *toolchain.dump_folder, name, content_hash(identity).substr(0, 8));
+  }
+
+  bool wanted() const { return !folder_.empty(); }
+
+  void write(std::string_view name, std::string_view content) {
+    if (!wanted() || write_file_atomically(format("{}/{:02}-{}", folder_, count_++, name), content))
+      return;
+    throw Error(Loc::unknown(), format("cannot write to {}, under TILEWRIGHT_DUMP", folder_));
+  }
+
+ private:
+  std::string folder_;
+  int count_ = 0;
+};
+
+/// All that is needed of a lowered program to run it on a GPU.
+struct Printed {
+  struct Note {
+    std::string file;
+    int line = 0;
+    std::string message;
+
+    auto fields() { return std::tie(file, line, message); }
+  };
+
+  Plan plan;
+  std::string source;
+  std::vector<Note> remarks;
+
+  auto fields() { return std::tie(plan, source, remarks); }
+};
+
+void for_each_line(const Block& block, FunctionRef<void(const Loc&)> visit) {
+  for (const Stmt& stmt : block) {
+    visit(stmt.loc());
+    std::visit(
+        [&](const auto& kind) {
+          if constexpr (requires { kind.body; }) for_each_line(kind.body, visit);
+          if constexpr (requires { kind.then_body; }) {
+            for_each_line(kind.then_body, visit);
+            for_each_line(kind.else_body, visit);
+          }
+        },
+        stmt->kind);
+  }
+}
+
+/// Everything on which lowering depends. Remarks name lines, so those count too; a program that
+/// has only moved is lowered again, and then finds its cubin by its source.
+std::string identify(const Program& program, const std::vector<bool>& failed_guards,
+                     const Target& target) {
+  std::string key = format("lowered for {} by {}\n", target.str(), build_id());
+  for (const bool failed : failed_guards) key += failed ? '1' : '0';
+  key += print(program);
+  std::string_view file;
+  const auto add = [&](const Loc& loc) {
+    if (file != loc.file) key += file = loc.file;
+    key += format(":{}", loc.line);
+  };
+  add(program.loc);
+  for (const Parameter& parameter : program.parameters) add(parameter.loc);
+  for (const Kernel& kernel : program.kernels) {
+    add(kernel.loc);
+    for_each_line(kernel.body, add);
+  }
+  return key;
+}
+
+Program lower(const Program& program, const std::vector<bool>& failed_guards, const Target& target,
+              Dump& dump) {
+  LowerOptions options{.gpu = target.gpu,
+                       .failed_guards = failed_guards,
+                       .portable_math = target.simulated,
+                       .verify = target.simulated};
+  std::string last;
+  if (dump.wanted()) {
+    dump.write("source.ir", print(program));
+    options.observe = [&](std::string_view pass, const Kernel& kernel) {
+      std::string text = print(kernel.body);
+      if (text != last) dump.write(format("{}.ir", pass), text);
+      last = std::move(text);
+    };
+  }
+  Program lowered = lower_for_gpu(program, options);
+  TILE_CHECK(lowered.requirements.size() == program.requirements.size());
+  if (dump.wanted()) dump.write("lowered.ir", print(lowered));
+  return lowered;
+}
+
+Printed print_for_gpu(const Program& lowered, const Symbols& symbols, const Target& target) {
+  Printed printed{make_plan(lowered, symbols), print_cuda(lowered, target.gpu)};
+  for (const auto& [loc, message] : lowered.remarks)
+    printed.remarks.push_back({loc.file, loc.line, message});
+  return printed;
+}
+
+/// Code for one architecture also runs on a later GPU, once NVRTC has compiled it for that one.
+/// Hopper's own instructions run nowhere else.
+std::string cubin_for(int sm, const CompileReport& built, const Toolchain& toolchain,
+                      const Loc& loc) {
+  const Gpu intended = toolchain.target.gpu;
+  if (sm == intended.sm) return built.binary;
+  const Target actual{false, {sm}};
+  if (sm < intended.sm || intended.is_hopper()) {
+    throw ArgumentError(loc, format("this kernel was compiled for {}, but the GPU is {}",
+                                    built.target, actual.architecture()))
+        .hint(format("compile it for `{}`", actual.str()));
+  }
+  return cuda::build_cubin(built.source, actual.architecture(), toolchain.nvrtc_path,
+                           toolchain.cache)
+      .binary;
+}
+
+void add_cubin(const Program& program, const Toolchain& toolchain, Variant& variant, Dump& dump) {
+  CompileReport& report = variant.report;
+  cuda::Cubin cubin = cuda::build_cubin(report.source, toolchain.target.architecture(),
+                                        toolchain.nvrtc_path, toolchain.cache);
+  dump.write("ptxas.txt", cubin.log);
+  dump.write("kernel.cubin", cubin.binary);
+  report.binary = std::move(cubin.binary);
+  report.cached = cubin.cached;
+  for (size_t i = 0; i < variant.plan.launches.size(); ++i) {
+    const auto [registers, slow_forms] =
+        cuda::read_ptxas_log(cubin.log, variant.plan.launches[i].name);
+    const Loc& loc = i < program.kernels.size() ? program.kernels[i].loc : program.loc;
+    report.registers = std::max(report.registers, registers);
+    for (const std::string& message : slow_forms) report.remarks.push_back({loc, message});
+  }
+  variant.module = cuda::make_module(variant.plan, [report, toolchain, loc = program.loc](int sm) {
+    return cubin_for(sm, report, toolchain, loc);
+  });
+}
+
+}  // namespace
+
+Toolchain::Toolchain(const CompileOptions& options)
+    : target(Target::choose(options.target)),
+      nvrtc_path(target.simulated ? "" : cuda::find_nvrtc(options.library_folders)),
+      cache(DiskCache::from_environment()),
+      dump_folder(environment("TILEWRIGHT_DUMP")) {}
+
+Variant build_variant(const Program& program, const Symbols& symbols,
+                      const std::vector<bool>& failed_guards, const Toolchain& toolchain) {
+  Stopwatch stopwatch;
+  const Target& target = toolchain.target;
+  const std::string identity = identify(program, failed_guards, target);
+  Dump dump(toolchain, program.name, identity);
+
+  // The simulator and a dump need the lowered program itself, which is not kept.
+  const bool keep = !target.simulated && !dump.wanted() && !build_id().empty();
+  Program lowered;
+  const DiskCache::Entry entry = (keep ? toolchain.cache : DiskCache("")).get(identity, [&] {
+    lowered = lower(program, failed_guards, target, dump);
+    return DiskCache::Entry{to_bytes(print_for_gpu(lowered, symbols, target))};
+  });
+  auto [plan, source, remarks] = from_bytes<Printed>(entry.at(0));
+  dump.write("kernel.cu", source);
+
+  Variant variant{.plan = std::move(plan), .report = {target.str(), std::move(source)}};
+  CompileReport& report = variant.report;
+  for (const auto& [file, line, message] : remarks)
+    report.remarks.push_back({Loc::in(file, line), message});
+  for (const Plan::Launch& launch : variant.plan.launches) {
+    report.shared_bytes = std::max(report.shared_bytes, launch.geometry.shared_bytes);
+  }
+  report.lowering_ms = stopwatch.lap_ms();
+
+  if (target.simulated) {
+    variant.module = sim::make_module(lowered, symbols, target.gpu.sm);
+  } else {
+    add_cubin(program, toolchain, variant, dump);
+  }
+  report.backend_ms = stopwatch.lap_ms();
+  return variant;
+}
+
+}  // namespace tilewright

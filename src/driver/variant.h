@@ -1,0 +1,30 @@
+// One form of a program: lowered for a target and a set of failed guards, and ready to run.
+#pragma once
+
+#include "driver/target.h"
+#include "runtime/cache.h"
+#include "runtime/plan.h"
+#include "tilewright/compile.h"
+
+namespace tilewright {
+
+/// What all the variants of a program are built with. The environment is read once.
+struct Toolchain {
+  Target target;
+  std::string nvrtc_path;  ///< Empty on the simulator.
+  DiskCache cache;
+  std::optional<std::string> dump_folder;
+
+  explicit Toolchain(const CompileOptions& options);
+};
+
+struct Variant {
+  Plan plan;
+  std::unique_ptr<Module> module;
+  CompileReport report;
+};
+
+Variant build_variant(const Program& program, const Symbols& symbols,
+                      const std::vector<bool>& failed_guards, const Toolchain& toolchain);
+
+}  // namespace tilewright

@@ -1,0 +1,70 @@
+// From the arguments of a call to checked pointers and sizes.
+#pragma once
+
+#include "ir/program.h"
+#include "runtime/formula.h"
+#include "tilewright/launch.h"
+
+namespace tilewright {
+
+/// One call, once its arguments have been accepted.
+struct Invocation {
+  Values values;
+  std::pmr::vector<void*> tensors;  ///< For each parameter; then, once they exist, the workspaces.
+  DeviceId device;
+};
+
+/// The guards that a call fails, a bit for each. Any past the 64th share the last bit.
+using GuardSet = uint64_t;
+
+/// What a program demands of a call, in tables that are quick to check. All variants share it.
+class Signature {
+ public:
+  explicit Signature(const Program& program);
+
+  /// Checks the arguments, finds the dynamic sizes, and allocates each `NewTensor`. Throws an
+  /// `ArgumentError` that names the parameter.
+  Invocation bind(std::span<const Argument> arguments, DeviceId::Kind kind,
+                  const LaunchOptions& options, Arena& arena) const;
+
+  GuardSet failed_guards(const Invocation& call) const;
+  /// A flag for each of `guards(program)`.
+  std::vector<bool> flags(GuardSet failed) const;
+  /// Whether every grid is empty.
+  bool launches_nothing(const Invocation& call) const;
+
+  const Symbols& symbols() const { return symbols_; }
+
+ private:
+  struct Slot {
+    Parameter parameter;
+    int symbol = 0;  ///< Of a scalar.
+    std::vector<Formula> shape, strides;
+  };
+  struct Check {
+    Formula condition;
+    Requirement source;
+  };
+  struct Assumption {
+    size_t parameter;
+    Formula condition;
+  };
+  struct Given;
+
+  void solve_sizes(std::span<const Given> tensors, Values& values) const;
+  void check_layout(const Given& tensor, const Values& values) const;
+
+  std::string name_;
+  Symbols symbols_;
+  std::vector<Slot> slots_;
+  std::vector<Check> checks_;
+  std::vector<Assumption> guards_;
+  std::vector<std::vector<Formula>> grids_;
+};
+
+/// The extents of a tensor that is about to be allocated. Throws an `ArgumentError` that names it
+/// if one is negative, or if it would be absurdly large.
+std::pmr::vector<int64_t> new_shape(std::string_view name, const std::vector<Formula>& shape,
+                                    const Values& values, Arena& arena);
+
+}  // namespace tilewright
