@@ -166,6 +166,13 @@ class Simplifier {
     return floor_div(range.low, n);
   }
 
+  /// 1 if taking multiples of the divisor out of `sum` has raised it to where it could overflow, as
+  /// from `x - 5` to `x + 3`. One multiple then has to stay.
+  int64_t overshoot(const Linear& sum, const Linear& rest, Type type) const {
+    const int64_t most = type == i32 ? INT32_MAX : Interval::kNone - 1;
+    return sum.constant < 0 && rest.constant > 0 && facts_.bounds(rest).high > most ? 1 : 0;
+  }
+
   Linear divide(const Linear& sum, int64_t n, Type type) const {
     const auto [whole, rest] = split(sum, n);
     if (const auto quotient = fixed_quotient(rest, n)) return whole + *quotient;
@@ -181,7 +188,8 @@ class Simplifier {
         return whole + modulo(divide(read_linear((*only)->args[0]), n, inner), m / n, inner);
       }
     }
-    return whole + opaque(Op::FloorDiv, rest, n, type);
+    const int64_t back = overshoot(sum, rest, type);
+    return whole + back + opaque(Op::FloorDiv, rest - back * n, n, type);
   }
 
   Linear modulo(const Linear& sum, int64_t n, Type type) const {
@@ -199,7 +207,7 @@ class Simplifier {
         return modulo(read_linear((*only)->args[0]), n, only->type());
       }
     }
-    return opaque(Op::FloorMod, rest, n, type);
+    return opaque(Op::FloorMod, rest - overshoot(sum, rest, type) * n, n, type);
   }
 
   Linear division(Op op, const Linear& a, const Linear& b, Type type) const {
