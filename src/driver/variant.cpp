@@ -7,6 +7,7 @@
 #include "cuda/printer.h"
 #include "gpu/lower.h"
 #include "ir/print.h"
+#include "ir/walk.h"
 #include "sim/simulator.h"
 #include "support/archive.h"
 #include "support/build_id.h"
@@ -66,21 +67,6 @@ struct Printed {
   auto fields() { return std::tie(plan, source, remarks); }
 };
 
-void for_each_line(const Block& block, FunctionRef<void(const Loc&)> visit) {
-  for (const Stmt& stmt : block) {
-    visit(stmt.loc());
-    std::visit(
-        [&](const auto& kind) {
-          if constexpr (requires { kind.body; }) for_each_line(kind.body, visit);
-          if constexpr (requires { kind.then_body; }) {
-            for_each_line(kind.then_body, visit);
-            for_each_line(kind.else_body, visit);
-          }
-        },
-        stmt->kind);
-  }
-}
-
 /// Everything on which lowering depends. Remarks name lines, so those count too; a program that
 /// has only moved is lowered again, and then finds its cubin by its source.
 std::string identify(const Program& program, const std::vector<bool>& failed_guards,
@@ -97,7 +83,7 @@ std::string identify(const Program& program, const std::vector<bool>& failed_gua
   for (const Parameter& parameter : program.parameters) add(parameter.loc);
   for (const Kernel& kernel : program.kernels) {
     add(kernel.loc);
-    for_each_line(kernel.body, add);
+    walk(kernel.body, [&](const Stmt& stmt) { add(stmt.loc()); });
   }
   return key;
 }
