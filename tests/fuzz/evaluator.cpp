@@ -1,0 +1,346 @@
+#include "evaluator.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <unordered_map>
+
+#include "support/check.h"
+
+namespace tilewright::fuzz {
+namespace {
+
+using Threads = std::vector<int>;
+
+/// Integers whose magnitudes add up to no more than this have one sum in every order.
+double exact_range(Type type) {
+  if (type == e4m3 || type == e5m2) return 0x1p13;  // As the operands of a tensor core.
+  if (type == bf16) return 0x1p8;
+  return type == f16 ? 0x1p11 : 0x1p24;
+}
+
+/// Calls `visit` on each index of a shape, in row-major order.
+void for_each_index(const std::vector<int64_t>& shape,
+                    FunctionRef<void(const std::vector<int64_t>&)> visit) {
+  if (std::ranges::min(shape) <= 0) return;
+  for (std::vector<int64_t> index(shape.size());;) {
+    visit(index);
+    size_t d = shape.size();
+    while (d > 0 && ++index[d - 1] == shape[d - 1]) index[--d] = 0;
+    if (d == 0) return;
+  }
+}
+
+class Evaluator {
+ public:
+  Evaluator(const Program& program, const std::vector<uint8_t*>& tensors,
+            const std::vector<Binding>& sizes) {
+    for (size_t i = 0; i < tensors.size(); ++i)
+      tensors_[program.parameters[i].tensor.get()] = tensors[i];
+    for (const auto& [var, value] : sizes) set_all(var, constant(value));
+  }
+
+  void run(const Kernel& kernel) {
+    Threads all(kernel.threads);
+    std::iota(all.begin(), all.end(), 0);
+    for (const int thread : all) {
+      variable(kernel.thread, thread) = {thread};
+      variable(kernel.warp, thread) = {thread / 32};
+    }
+    for_each_index(integers(kernel.grid, 0), [&](const std::vector<int64_t>& block) {
+      for (size_t d = 0; d < block.size(); ++d) set_all(kernel.block[d], block[d]);
+      Threads threads = all;
+      run(kernel.body, threads);
+    });
+  }
+
+ private:
+  static constexpr int kMostThreads = 1024;
+
+  /// An element of an array; or none, for an index outside a global tensor.
+  struct Place {
+    Type type;
+    uint8_t* array = nullptr;
+    int64_t position = 0;
+
+    Number get() const { return array == nullptr ? Number{} : read_element(type, array, position); }
+    void set(Number value) const {
+      if (array != nullptr) write_element(type, array, position, value);
+    }
+  };
+
+  /// The threads that have jumped out of the current trip of a loop.
+  struct Loop {
+    Threads continuing, leaving;
+  };
+
+  Number& variable(const Expr& var, int thread) {
+    return variables_.try_emplace(var.get(), kMostThreads).first->second[thread];
+  }
+  void set_all(const Expr& var, int64_t value) {
+    variables_[var.get()].assign(kMostThreads, {value});
+  }
+
+  Number value(const Expr& e, int thread) {
+    return evaluate(e, [&](const Expr& leaf) {
+      return leaf->op == Op::Var ? variables_.at(leaf.get())[thread] : place(leaf, thread).get();
+    });
+  }
+
+  std::vector<int64_t> integers(const std::vector<Expr>& exprs, int thread) {
+    std::vector<int64_t> values;
+    values.reserve(exprs.size());
+    for (const Expr& e : exprs) values.push_back(value(e, thread).integer);
+    return values;
+  }
+
+  uint8_t* array(const Buffer& buffer, int thread) {
+    const Buffer& owner = storage(buffer);
+    if (owner->scope == Scope::Global) return tensors_.at(owner.get());
+    std::vector<uint8_t>& bytes = arrays_[owner.get()];
+    const bool per_thread = owner->scope == Scope::Local;
+    if (bytes.empty()) bytes.resize(owner->bytes() * (per_thread ? kMostThreads : 1));
+    return bytes.data() + (per_thread ? thread * owner->bytes() : 0);
+  }
+
+  Place place(const Expr& access, int thread) {
+    const Buffer& buffer = access->buffer;
+    int64_t position = 0;
+    for (int d = 0; d < buffer->rank(); ++d) {
+      const int64_t index = value(access->args[d], thread).integer;
+      if (index < 0 || index >= value(buffer->shape[d], thread).integer) {
+        if (buffer->scope == Scope::Global) return {};
+        internal_error(format("the generator made `{}`, which is out of bounds", access.str()));
+      }
+      position += index * value(buffer->strides[d], thread).integer;
+    }
+    return {buffer->type, array(buffer, thread), position};
+  }
+
+  /// Threads that jump or exit are taken out of `threads`.
+  void run(const Block& block, Threads& threads) {
+    for (const Stmt& stmt : block) {
+      if (!threads.empty()) std::visit([&](const auto& kind) { run(kind, threads); }, stmt->kind);
+    }
+  }
+
+  void run(const Let& let, Threads& threads) {
+    for (const int thread : threads) variable(let.var, thread) = value(let.value, thread);
+  }
+
+  void run(const Allocate& /*allocate*/, Threads& /*threads*/) {}
+  void run(const Share& share, Threads& threads) { run(share.body, threads); }
+
+  /// All read before any writes, so an element of a fragment is updated once.
+  void run(const Store& store, Threads& threads) {
+    if (threads.size() == 1)
+      return place(store.target, threads[0]).set(value(store.value, threads[0]));
+    std::vector<std::pair<Place, Number>> writes;
+    for (const int thread : threads)
+      writes.emplace_back(place(store.target, thread), value(store.value, thread));
+    for (const auto& [target, number] : writes) target.set(number);
+  }
+
+  /// Moves the threads that pass the test to the result.
+  static Threads split(Threads& threads, FunctionRef<bool(int)> test) {
+    Threads passed;
+    std::erase_if(threads,
+                  [&](int thread) { return test(thread) && (passed.push_back(thread), true); });
+    return passed;
+  }
+
+  static void rejoin(Threads& threads, const Threads& others) {
+    threads.insert(threads.end(), others.begin(), others.end());
+    std::ranges::sort(threads);
+  }
+
+  void run(const If& branch, Threads& threads) {
+    Threads taken =
+        split(threads, [&](int thread) { return value(branch.condition, thread).integer != 0; });
+    run(branch.then_body, taken);
+    run(branch.else_body, threads);
+    rejoin(threads, taken);
+  }
+
+  void run(const Role& role, Threads& threads) {
+    Threads taken = split(threads, [&](int thread) { return role.threads.contains({thread, 1}); });
+    run(role.body, taken);
+    rejoin(threads, taken);
+  }
+
+  void repeat(const Block& body, Threads& threads,
+              FunctionRef<bool(int64_t trip, int thread)> goes_on) {
+    Loop loop;
+    Loop* outer = std::exchange(loop_, &loop);
+    for (int64_t trip = 0; !threads.empty(); ++trip) {
+      rejoin(loop.leaving, split(threads, [&](int thread) { return !goes_on(trip, thread); }));
+      run(body, threads);
+      rejoin(threads, std::exchange(loop.continuing, {}));
+    }
+    threads = loop.leaving;
+    loop_ = outer;
+  }
+
+  void run(const For& loop, Threads& threads) {
+    std::unordered_map<int, int64_t> extents;
+    for (const int thread : threads) extents[thread] = value(loop.extent, thread).integer;
+    repeat(loop.body, threads, [&](int64_t trip, int thread) {
+      variable(loop.var, thread) = {trip};
+      return trip < extents[thread];
+    });
+  }
+
+  void run(const While& loop, Threads& threads) {
+    repeat(loop.body, threads,
+           [&](int64_t, int thread) { return value(loop.condition, thread).integer != 0; });
+  }
+
+  void run(const Jump& jump, Threads& threads) {
+    rejoin(jump.leaves ? loop_->leaving : loop_->continuing, std::exchange(threads, {}));
+  }
+
+  void run(const Call& call, Threads& threads) {
+    using enum Intrinsic;
+    switch (call.intrinsic) {
+      case AtomicAdd: return update(Op::Add, call, threads);
+      case AtomicMax: return update(Op::Max, call, threads);
+      case AtomicMin: return update(Op::Min, call, threads);
+      case ShuffleIndex:
+      case ShuffleXor:
+      case ShuffleUp:
+      case ShuffleDown: return shuffle(call, threads);
+      case Exit: return threads.clear();
+      case Assume:
+      case SyncThreads:
+      case SyncWarp: return;
+      default: internal_error(format("the evaluator lacks `{}`", info(call.intrinsic).name));
+    }
+  }
+
+  void update(Op op, const Call& call, const Threads& threads) {
+    const Type type = call.args[1].type();
+    for (const int thread : threads) {
+      const Place target = place(call.args[0], thread);
+      const Number old = target.get();
+      if (call.result.defined()) variable(call.result, thread) = old;
+      // Half the range, since another order may swing further.
+      if (op == Op::Add && std::abs(old.real) > exact_range(type) / 2) throw Unspecified();
+      target.set(operate(op, type, old, value(call.args[1], thread)));
+    }
+  }
+
+  void shuffle(const Call& call, const Threads& threads) {
+    for (const int thread : threads) {
+      const auto operand = static_cast<int>(value(call.args[1], thread).integer);
+      const auto width = static_cast<int>(value(call.args[2], thread).integer);
+      int source = thread / width * width + operand % width;
+      if (call.intrinsic == Intrinsic::ShuffleXor) source = thread ^ operand;
+      if (call.intrinsic == Intrinsic::ShuffleUp) source = thread - operand;
+      if (call.intrinsic == Intrinsic::ShuffleDown) source = thread + operand;
+      if (source < 0 || source / width != thread / width) source = thread;
+      variable(call.result, thread) = value(call.args[0], source);
+    }
+  }
+
+  /// Whatever a collective operation takes from outside is the same in all its threads.
+  void run(const Parallel& loop, Threads& threads) {
+    Threads one;
+    for_each_index(integers(loop.extents, threads[0]), [&](const std::vector<int64_t>& index) {
+      one = {threads[0]};
+      for (size_t d = 0; d < index.size(); ++d) variable(loop.vars[d], threads[0]) = {index[d]};
+      run(loop.body, one);
+    });
+  }
+
+  /// The elements of a matrix, row by row.
+  std::vector<Place> matrix(int64_t rows, int64_t columns, int thread,
+                            FunctionRef<Expr(const Expr&, const Expr&)> address) {
+    const Expr element = address(x_, y_);
+    std::vector<Place> places;
+    for_each_index({rows, columns}, [&](const std::vector<int64_t>& index) {
+      variable(x_, thread) = {index[0]};
+      variable(y_, thread) = {index[1]};
+      places.push_back(place(element, thread));
+    });
+    return places;
+  }
+
+  static std::vector<double> reals(const std::vector<Place>& places) {
+    std::vector<double> values;
+    values.reserve(places.size());
+    for (const Place& place : places) values.push_back(convert(place.get(), place.type, f64).real);
+    return values;
+  }
+
+  void run(const Gemm& gemm, Threads& threads) {
+    const int thread = threads[0];
+    const int64_t m = gemm.m();
+    const int64_t n = gemm.n();
+    const int64_t k = gemm.k();
+    const auto a = reals(matrix(m, k, thread, [&](auto& i, auto& j) { return gemm.a_at(i, j); }));
+    const auto b = reals(matrix(n, k, thread, [&](auto& i, auto& j) { return gemm.b_at(j, i); }));
+    const auto c = matrix(m, n, thread, [&](auto& i, auto& j) { return gemm.c_at(i, j); });
+    const bool clear = value(gemm.clear, thread).integer != 0;
+    const Type type = c[0].type;
+    const double range =
+        std::min(exact_range(type),
+                 exact_range(gemm.a.buffer()->type.bits == 8 ? gemm.a.buffer()->type : f32));
+    for (int64_t i = 0; i < m * n; ++i) {
+      double sum = clear ? 0 : convert(c[i].get(), type, f64).real;
+      double magnitude = std::abs(sum);
+      const double* row = &a[i / n * k];
+      const double* column = &b[i % n * k];
+      for (int64_t step = 0; step < k; ++step) {
+        sum += row[step] * column[step];
+        magnitude += std::abs(row[step] * column[step]);
+      }
+      if (magnitude > range) throw Unspecified();
+      c[i].set(convert({.real = sum}, f64, type));
+    }
+  }
+
+  void run(const Reduce& reduce, Threads& threads) {
+    const std::vector<int64_t> shape = reduce.source->extents();
+    const int64_t length = shape[reduce.axis];
+    const int64_t inner = std::accumulate(shape.begin() + reduce.axis + 1, shape.end(), int64_t{1},
+                                          std::multiplies());
+    const Type type = reduce.result->type;
+    const Reduction kind = reduce.kind;
+    const bool sums = kind == Reduction::Sum || kind == Reduction::AbsSum;
+    const Op op = sums ? Op::Add : kind == Reduction::Min ? Op::Min : Op::Max;
+    for (int64_t i = 0; i < reduce.result->elements(); ++i) {
+      const Place result{type, array(reduce.result, threads[0]), i};
+      std::optional<Number> total;
+      if (!reduce.clear) total = result.get();
+      double magnitude = total ? std::abs(total->real) : 0;
+      for (int64_t step = 0; step < length; ++step) {
+        const Place source{reduce.source->type, array(reduce.source, threads[0]),
+                           (i / inner * length + step) * inner + i % inner};
+        Number term = convert(source.get(), source.type, type);
+        if (kind == Reduction::AbsSum || kind == Reduction::AbsMax)
+          term = operate(Op::Abs, type, term, {});
+        total = total ? operate(op, type, *total, term) : term;
+        magnitude += std::abs(term.real);
+      }
+      if (sums && magnitude > exact_range(type)) throw Unspecified();
+      result.set(total.value_or(Number{}));
+    }
+  }
+
+  const Expr x_ = make_var("x");
+  const Expr y_ = make_var("y");
+  std::unordered_map<const BufferNode*, uint8_t*> tensors_;
+  std::unordered_map<const BufferNode*, std::vector<uint8_t>> arrays_;
+  std::unordered_map<const ExprNode*, std::vector<Number>> variables_;  ///< For each thread.
+  Loop* loop_ = nullptr;
+};
+
+}  // namespace
+
+void evaluate(const Program& program, const std::vector<uint8_t*>& tensors,
+              const std::vector<Binding>& sizes) {
+  Evaluator evaluator(program, tensors, sizes);
+  for (const Kernel& kernel : program.kernels) evaluator.run(kernel);
+}
+
+}  // namespace tilewright::fuzz

@@ -1,0 +1,113 @@
+// Builds random programs whose results do not depend on how they are compiled.
+//
+// Every value is an integer. Most tiles are *small*: they hold -3 to 3, which every type represents
+// exactly. Sums of their products are then the same in any order, fused or not, so results can be
+// compared exactly. A *wide* tile holds such sums, and is folded back before it is used again.
+#pragma once
+
+#include "lang/builder.h"
+#include "random.h"
+#include "sample.h"
+
+namespace tilewright::fuzz {
+
+class Generator {
+ public:
+  Generator(uint64_t seed, const std::set<uint64_t>& left_out);
+  Sample finish();
+
+ private:
+  using Shape = std::vector<int64_t>;
+
+  struct Tile {
+    Buffer buffer;
+    bool wide = false;
+    bool writable = true;
+  };
+
+  /// A value that is the same in all threads of a block, from 0 to `count - 1`.
+  struct Coordinate {
+    Expr value = 0;
+    int64_t count = 1;
+  };
+
+  // Structure, in generator.cpp.
+  void steps(int count);
+  void step();
+  /// Stores the tiles that `body` makes, and then forgets them.
+  void scope(FunctionRef<void()> body);
+  void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body);
+  void branch();
+  void roles();
+  Expr uniform_condition();
+  Coordinate coordinate();
+  Expr scalar(int64_t value);
+
+  // Tensors and tiles, in storage.cpp.
+  /// Its elements are random, from `low` to `high`.
+  Buffer tensor(Type type, Shape shape, int low = -3, int high = 3);
+  /// A region of a new tensor, which may overhang it.
+  Region input(Type type, const Shape& shape);
+  /// The same, and no other block or trip has a part of it.
+  Region output(Type type, const Shape& shape);
+  /// Uninitialised. It is a fragment anyway if shared memory is running out.
+  Buffer allocate(Type type, const Shape& shape, Scope scope);
+  int64_t extent();
+  Shape shape();
+  Type type();
+  Scope home() { return random_.pick({Scope::Shared, Scope::Fragment}); }
+  std::optional<Tile> find(FunctionRef<bool(const Tile&)> suits);
+  Tile any_tile();
+
+  // Collective operations, in tile_steps.cpp.
+  Tile load(Type type, const Shape& shape, Scope scope);
+  Tile gather(Type type, const Shape& shape, Scope scope);
+  Tile compute(Type type, const Shape& shape, Scope scope);
+  /// A small tile: an old one if there is one that suits, as it is or converted.
+  Tile obtain(Type type, const Shape& shape, Scope scope);
+  void store(const Tile& tile);
+  void update();
+  void copy_part();
+  void reshape();
+  void transpose();
+  void reduce();
+  void atomic_tile();
+  void gemm();
+  void pipelined_gemm();
+  Type operand_type();
+  Type accumulator_type(Type operands);
+  void multiply(const Tile& c, Type operands, int64_t k, const Expr& clear, bool fresh_operands);
+
+  // The bodies of parallel loops, in elements.cpp.
+  /// A small value for iteration `at` of a loop over `shape`. It reads `written` only at `at`.
+  Expr element(const std::vector<Expr>& at, const Shape& shape, const Buffer& written);
+  Expr operand(const std::vector<Expr>& at, const Shape& shape, const Buffer& written);
+  Expr index(const std::vector<Expr>& at, const Shape& shape, int64_t limit);
+  static Expr fold_back(const Expr& value);
+
+  // What single threads do, in thread_steps.cpp.
+  void thread_code();
+  Expr exchange(const Expr& value);
+  Expr shuffle(const Expr& value);
+  Expr use_local_array(const Expr& value);
+  Expr diverge(const Expr& value);
+  Expr count_atomically(const Expr& value);
+  void poke_tile();
+
+  const std::set<uint64_t>& left_out_;
+  Random random_;
+  Builder builder_;
+  Sample sample_;
+  bool tidy_;  ///< Sizes and alignments that suit the fast forms.
+  int threads_ = 0;
+  Coordinate x_, y_;  ///< The block's.
+  Coordinate visit_;  ///< Numbers the trips of all enclosing loops together.
+  std::vector<Tile> tiles_;
+  int64_t shared_bytes_ = 0;
+  int names_ = 0;
+  int depth_ = 0;
+  int stages_ = 1;
+  bool in_role_ = false;
+};
+
+}  // namespace tilewright::fuzz

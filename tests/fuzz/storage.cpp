@@ -1,0 +1,143 @@
+// The generator's tensors and tiles.
+#include <numeric>
+
+#include "generator.h"
+#include "number.h"
+#include "support/check.h"
+
+namespace tilewright::fuzz {
+namespace {
+
+constexpr size_t kMarginBytes = 64;
+/// Leaves the compiler room for its own buffers on every target.
+constexpr int64_t kSharedBudget = 80 * 1024;
+
+}  // namespace
+
+Buffer Generator::tensor(Type type, Shape shape, int low, int high) {
+  const int per_byte = type.bits < 8 ? 2 : 1;
+  shape.back() += shape.back() % per_byte;
+  const auto size = [&](int64_t value, int chance) -> Expr {
+    if (!random_.percent(chance)) return value;
+    const Expr var = dynamic_size(format("n{}", names_++), random_.percent(90) ? i32 : i64);
+    sample_.sizes.push_back({var, value});
+    return var;
+  };
+  const int dynamic = random_.pick({0, 0, 0, 50, 100});
+  const bool padded = shape.size() > 1 && random_.percent(15);
+  const int64_t gap = !padded ? 0 : tidy_ ? 32 : per_byte * random_.between(1, 9);
+
+  Memory memory{.shape = shape, .strides = shape};
+  int64_t elements = 1;
+  for (size_t d = shape.size(); d-- > 0;) {
+    memory.strides[d] = elements;
+    elements *= shape[d] + (d + 1 == shape.size() ? gap : 0);
+  }
+  std::vector<Expr> extents;
+  std::vector<Expr> strides;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    extents.push_back(size(shape[d], dynamic));
+    if (padded) strides.push_back(size(memory.strides[d], d + 1 == shape.size() ? 0 : dynamic));
+  }
+
+  memory.start = kMarginBytes + (random_.percent(tidy_ ? 3 : 12) ? type.bytes() : 0);
+  memory.bytes.resize(2 * kMarginBytes + (elements + per_byte) * type.bits / 8);
+  Random data(random_.bits());
+  for (size_t i = 0; i < memory.bytes.size() * 8 / type.bits; ++i) {
+    write_element(type, memory.bytes.data(), static_cast<int64_t>(i),
+                  convert({data.between(low, high)}, i32, type));
+  }
+  sample_.tensors.push_back(std::move(memory));
+  Buffer buffer = make_tensor(format("g{}", names_++), type, extents, strides, {});
+  builder_.add_tensor(buffer);
+  return buffer;
+}
+
+Region Generator::input(Type type, const Shape& shape) {
+  Shape whole;
+  std::vector<Expr> corner;
+  std::vector<Expr> extents = to_exprs(shape);
+  for (const int64_t extent : shape) {
+    const Coordinate along = coordinate();
+    const int unit = tidy_ ? 16 : 1;
+    const int64_t missing = random_.percent(30) ? unit * random_.between(1, 5) % extent : 0;
+    const int shift = random_.percent(12) ? random_.pick({-2 * unit, -1, 1, 3, unit}) : 0;
+    whole.push_back(along.count * extent - missing);
+    corner.push_back(along.value * extent + shift);
+  }
+  if (random_.percent(25)) {
+    const Coordinate batch = coordinate();
+    const int axis = random_.between(0, static_cast<int>(shape.size()) - (tidy_ ? 1 : 0));
+    whole.insert(whole.begin() + axis, batch.count);
+    corner.insert(corner.begin() + axis, batch.value);
+    extents.insert(extents.begin() + axis, 1);
+  }
+  return {make_address(tensor(type, whole), corner), extents};
+}
+
+Region Generator::output(Type type, const Shape& shape) {
+  Shape whole = shape;
+  std::vector<Expr> corner(shape.size(), 0);
+  std::vector<Expr> extents = to_exprs(shape);
+  const auto spread = [&](size_t axis, const Coordinate& along) {
+    corner[axis] = corner[axis] + along.value * whole[axis];
+    whole[axis] *= along.count;
+  };
+  spread(shape.size() - 1, x_);
+  spread(0, y_);
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (random_.percent(30)) whole[d] -= random_.pick({1, 2, 5, 8, 24}) % shape[d];
+  }
+  if (visit_.count > 1) {
+    whole.insert(whole.begin(), visit_.count);
+    corner.insert(corner.begin(), visit_.value);
+    extents.insert(extents.begin(), 1);
+  }
+  return {make_address(tensor(type, whole), corner), extents};
+}
+
+Buffer Generator::allocate(Type type, const Shape& shape, Scope scope) {
+  const int64_t bytes = stages_ * std::accumulate(shape.begin(), shape.end(), int64_t{type.bytes()},
+                                                  std::multiplies());
+  if (scope == Scope::Shared && shared_bytes_ + bytes > kSharedBudget) scope = Scope::Fragment;
+  if (scope == Scope::Shared) shared_bytes_ += bytes;
+  const char* prefix = scope == Scope::Shared ? "sh" : scope == Scope::Local ? "lo" : "fr";
+  return builder_.allocate(format("{}{}", prefix, names_++), type, scope, to_exprs(shape), {});
+}
+
+int64_t Generator::extent() {
+  if (tidy_ || random_.percent(30)) return random_.pick({16, 32, 32, 64, 64, 64, 128});
+  return random_.pick({1, 2, 3, 7, 8, 12, 17, 24, 33, 40, 48, 56, 65, 72, 96, 130});
+}
+
+Generator::Shape Generator::shape() {
+  if (!tiles_.empty() && random_.percent(55)) return random_.pick(tiles_).buffer->extents();
+  if (random_.percent(7)) return {extent()};
+  if (random_.percent(3)) return {6 * extent()};
+  if (random_.percent(10)) return {random_.between(2, 4), extent() / 4 + 1, extent()};
+  Shape shape{extent(), extent()};
+  if (shape[0] * shape[1] > 4096) shape[random_.between(0, 1)] /= 4;
+  return shape;
+}
+
+Type Generator::type() {
+  if (random_.percent(12)) return random_.pick({i16, i64, f64, e4m3, e5m2, i8, i4, e2m1});
+  return random_.pick({f32, f32, f16, bf16, i32});
+}
+
+std::optional<Generator::Tile> Generator::find(FunctionRef<bool(const Tile&)> suits) {
+  std::vector<Tile> candidates = tiles_;
+  std::erase_if(candidates, [&](const Tile& tile) { return !suits(tile); });
+  const uint64_t choice = random_.bits();
+  if (candidates.empty()) return std::nullopt;
+  return candidates[choice % candidates.size()];
+}
+
+Generator::Tile Generator::any_tile() {
+  if (!tiles_.empty() && random_.percent(85)) return random_.pick(tiles_);
+  const Type element = type();
+  const Shape extents = shape();
+  return load(element, extents, home());
+}
+
+}  // namespace tilewright::fuzz

@@ -1,0 +1,152 @@
+// The generator's thread-level code: each thread passes one small `i32` through a few stages.
+#include "generator.h"
+
+namespace tilewright::fuzz {
+
+void Generator::thread_code() {
+  sample_.features.insert("thread-level code");
+  const Expr thread = builder_.linear_thread_index({});
+  const auto own_element = [&](const Region& row) {
+    return load_of(row.at(row.axes(1), {&thread, 1}));
+  };
+  const auto tile = find([](const Tile& t) { return t.buffer->scope == Scope::Shared; });
+  Expr value;
+  if (tile && random_.percent(60)) {
+    const Expr position = (thread * random_.between(1, 9)) % tile->buffer->elements();
+    value = make_load(tile->buffer, unflatten(position, tile->buffer->shape));
+  } else {
+    value = own_element(input(type(), {threads_}));
+  }
+
+  for (int stages = random_.between(1, 3); stages > 0; --stages) {
+    const auto stage =
+        random_.pick({&Generator::exchange, &Generator::shuffle, &Generator::use_local_array,
+                      &Generator::diverge, &Generator::count_atomically});
+    value = (this->*stage)(builder_.bind("v", fold_back(value), {}));
+  }
+  value = builder_.bind("v", fold_back(value), {});
+
+  const Buffer kept = allocate(type(), {threads_}, Scope::Shared);
+  if (kept->scope == Scope::Shared && random_.percent(50)) {
+    builder_.store(make_load(kept, {thread}), value, {});
+    tiles_.push_back({kept});
+    return;
+  }
+  builder_.store(own_element(output(i32, {threads_})), value, {});
+}
+
+/// Through shared memory, where the barriers are usually the compiler's job.
+Expr Generator::exchange(const Expr& value) {
+  const Expr thread = builder_.linear_thread_index({});
+  const Buffer cells =
+      builder_.allocate("cells", random_.pick({i32, i8, f16, f64}), Scope::Shared, {threads_}, {});
+  builder_.store(make_load(cells, {thread}), value, {});
+  if (random_.percent(25)) builder_.sync_threads({});
+  const Expr neighbour = make_load(cells, {(thread + random_.between(1, 40)) % threads_});
+  if (random_.percent(50)) {
+    builder_.open_loop(0, random_.between(1, 3), 1, LoopKind::Serial, 0, {});
+    const Expr seen = builder_.bind("seen", cast(i32, neighbour), {});
+    builder_.store(make_load(cells, {thread}), fold_back(seen + value), {});
+    builder_.close();
+  }
+  return neighbour;
+}
+
+Expr Generator::shuffle(const Expr& value) {
+  using enum Intrinsic;
+  if (threads_ % 32 != 0) return value;
+  const Expr typed = cast(random_.pick({i32, f32, f16, i8, i64}), value);
+  if (random_.percent(30)) {
+    return builder_.warp_reduce(random_.pick({Reduction::Sum, Reduction::Max}), typed, {});
+  }
+  const Intrinsic kind = random_.pick({ShuffleIndex, ShuffleXor, ShuffleUp, ShuffleDown});
+  const int width = random_.pick({32, 32, 16, 4});
+  const Expr operand =
+      kind == ShuffleIndex && random_.percent(50) ? value + 3 : random_.between(0, width - 1);
+  return builder_.shuffle(kind, typed, operand, width, -1, {});
+}
+
+Expr Generator::use_local_array(const Expr& value) {
+  const int size = random_.pick({1, 3, 4, 8, 16});
+  const Type element = type();
+  const Buffer array = allocate(element, {size}, Scope::Local);
+  const int missing = random_.between(0, 1);
+  const Buffer rows = tensor(random_.percent(70) ? element : f32, {threads_ * size - missing});
+  builder_.copy(Region{make_address(rows, {builder_.linear_thread_index({}) * size}), {size}},
+                array, true, {});
+
+  const LoopKind kind = random_.pick({LoopKind::Serial, LoopKind::Unrolled, LoopKind::Vectorized});
+  const bool backwards = kind != LoopKind::Vectorized && random_.percent(30);
+  const Expr i = backwards ? builder_.open_loop(size - 1, -1, -3, kind, 0, {})
+                           : builder_.open_loop(0, size, 1, kind, 0, {});
+  builder_.store(make_load(array, {i}), fold_back(cast(i32, make_load(array, {i})) + value + i),
+                 {});
+  builder_.close();
+  if (random_.percent(50)) return make_load(array, {(value + 3) % size});
+  const Buffer total = allocate(i32, {1}, Scope::Local);
+  builder_.reduce(random_.pick({Reduction::Sum, Reduction::Min}), array, total, {}, {});
+  return make_load(total, {0});
+}
+
+/// Lanes of one warp take different sides, and leave a loop at different times.
+Expr Generator::diverge(const Expr& value) {
+  const Expr thread = builder_.linear_thread_index({});
+  const Expr total = make_load(allocate(i32, {1}, Scope::Local), {0});
+  builder_.store(total, value, {});
+  Expr trip;
+  if (random_.percent(50)) {
+    trip = builder_.open_loop(0, thread % 5 + value, 1, LoopKind::Serial, 0, {});
+  } else {
+    trip = make_load(allocate(i32, {1}, Scope::Local), {0});
+    builder_.store(trip, 0, {});
+    builder_.open_while(trip < thread % 4 + 1, {});
+    builder_.store(trip, trip + 1, {});
+  }
+  builder_.open_if(
+      random_.pick({(total + trip) % 3 == 0, thread < 20, thread % 2 == 1 && trip > 1}), {});
+  builder_.store(total, total * 2 - thread, {});
+  if (random_.percent(70)) builder_.jump(random_.percent(50), {});
+  builder_.open_else();
+  builder_.store(total, total + trip, {});
+  builder_.close();
+  builder_.store(total, total + 1, {});
+  builder_.close();
+  return total;
+}
+
+/// A histogram in shared memory.
+Expr Generator::count_atomically(const Expr& value) {
+  sample_.features.insert("atomic");
+  const Buffer bins = builder_.allocate("bins", random_.pick({i32, f32}), Scope::Shared, {7}, {});
+  builder_.fill(bins, 0, {});
+  const Expr bin = make_load(bins, {value + 3});
+  builder_.atomic(random_.pick({Intrinsic::AtomicAdd, Intrinsic::AtomicMax}), bin,
+                  builder_.linear_thread_index({}) % 5, MemoryOrder::Relaxed, {});
+  return bin;
+}
+
+/// One element of a tile, outside any parallel loop: all threads see one value.
+void Generator::poke_tile() {
+  const Tile tile = any_tile();
+  std::vector<Expr> index;
+  for (const int64_t extent : tile.buffer->extents()) {
+    const Expr place = random_.between(0, 200);
+    index.push_back((random_.percent(30) ? place + coordinate().value : place) % extent);
+  }
+  const Expr cell = make_load(tile.buffer, index);
+  if (tile.writable && tile.buffer->scope == Scope::Fragment && random_.percent(50)) {
+    return builder_.store(cell, fold_back(cell), {});
+  }
+  const Expr seen = builder_.bind("seen", fold_back(cell), {});
+  const bool branches = random_.percent(40);
+  const Buffer result = allocate(i32, shape(), home());
+  builder_.fill(result, seen, {});
+  if (branches) {
+    builder_.open_if(seen > 0, {});
+    builder_.copy(input(i32, result->extents()), result, true, {});
+    builder_.close();
+  }
+  tiles_.push_back({result});
+}
+
+}  // namespace tilewright::fuzz

@@ -1,0 +1,296 @@
+// The generator's collective operations.
+#include <algorithm>
+
+#include "generator.h"
+
+namespace tilewright::fuzz {
+namespace {
+
+bool is_matrix(const Buffer& buffer) { return buffer->rank() == 2 && buffer->elements() <= 8192; }
+
+}  // namespace
+
+Generator::Tile Generator::load(Type type, const Shape& shape, Scope scope) {
+  const Region from = input(random_.percent(85) ? type : this->type(), shape);
+  const Buffer tile = allocate(type, shape, scope);
+  builder_.copy(from, tile, random_.percent(92), {});
+  return tiles_.emplace_back(Tile{tile});
+}
+
+/// Rows by a table, which may name one just outside the tensor at either end.
+Generator::Tile Generator::gather(Type type, const Shape& shape, Scope scope) {
+  Shape whole = shape;
+  whole[0] = random_.between(1, 40);
+  const Coordinate which = coordinate();
+  const Buffer rows = tensor(i32, {which.count, shape[0]}, -1, static_cast<int>(whole[0]));
+  const Buffer source = tensor(type, whole);
+  const Buffer tile = allocate(type, shape, scope);
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(shape), {});
+  std::vector<Expr> from = at;
+  from[0] = make_load(rows, {which.value, at[0]});
+  if (random_.percent(50)) from[0] = builder_.bind("row", from[0], {});
+  builder_.store(make_load(tile, at), make_load(source, from), {});
+  builder_.close();
+  return tiles_.emplace_back(Tile{tile});
+}
+
+Generator::Tile Generator::compute(Type type, const Shape& shape, Scope scope) {
+  const Buffer tile = allocate(type, shape, scope);
+  if (random_.percent(10)) {
+    builder_.fill(tile, random_.between(-3, 3), {});
+    return tiles_.emplace_back(Tile{tile});
+  }
+  // The loop may run over the flat index, or over the dimensions in another order.
+  Shape loop = shape;
+  const int order = random_.between(0, 9);
+  if (order == 0) loop = {tile->elements()};
+  if (order == 1) std::ranges::reverse(loop);
+  const std::vector<Expr> vars = builder_.open_parallel(to_exprs(loop), {});
+  std::vector<Expr> at = order == 0 ? unflatten(vars[0], tile->shape) : vars;
+  if (order == 1) std::ranges::reverse(at);
+  builder_.store(make_load(tile, at), element(at, shape, tile), {});
+  builder_.close();
+  return tiles_.emplace_back(Tile{tile});
+}
+
+Generator::Tile Generator::obtain(Type type, const Shape& shape, Scope scope) {
+  const auto old = find([&](const Tile& tile) { return tile.buffer->extents() == shape; });
+  if (!old || random_.percent(20)) {
+    const auto make = random_.pick({&Generator::load, &Generator::load, &Generator::load,
+                                    &Generator::load, &Generator::gather, &Generator::compute});
+    return (this->*make)(type, shape, scope);
+  }
+  if (!old->wide && old->buffer->type == type && random_.percent(70)) return *old;
+  const Buffer tile = allocate(type, shape, scope);
+  if (old->wide) {
+    const std::vector<Expr> at = builder_.open_parallel(to_exprs(shape), {});
+    builder_.store(make_load(tile, at), fold_back(make_load(old->buffer, at)), {});
+    builder_.close();
+  } else {
+    builder_.copy(old->buffer, tile, true, {});
+  }
+  return tiles_.emplace_back(Tile{tile});
+}
+
+void Generator::store(const Tile& tile) {
+  const Shape shape = tile.buffer->extents();
+  const Type stored = random_.percent(60) ? tile.buffer->type : random_.pick({f32, f16, bf16, i32});
+  const Region to = output(stored, shape);
+  Buffer from = tile.buffer;
+  if (from->scope == Scope::Fragment && random_.percent(25)) {
+    from = allocate(stored, shape, Scope::Shared);
+    builder_.copy(tile.buffer, from, true, {});
+  }
+  if (random_.percent(85)) return builder_.copy(from, to, true, {});
+
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(shape), {});
+  std::vector<Expr> index = to.corner->args;
+  const size_t leading = index.size() - at.size();
+  for (size_t d = 0; d < at.size(); ++d) index[leading + d] = index[leading + d] + at[d];
+  // An update shows an iteration that runs twice.
+  const Expr target = make_load(to.buffer(), index);
+  builder_.store(target, cast(f32, target) + cast(f32, make_load(from, at)), {});
+  builder_.close();
+}
+
+void Generator::update() {
+  const Tile tile = any_tile();
+  if (!tile.writable) return;
+  const Shape shape = tile.buffer->extents();
+  Shape visited = shape;
+  const int64_t skipped =
+      random_.percent(15) ? random_.between(0, static_cast<int>(shape.back()) - 1) : 0;
+  visited.back() -= skipped;
+  std::vector<Expr> at = builder_.open_parallel(to_exprs(visited), {});
+  if (random_.percent(50)) at.back() = at.back() + skipped;
+
+  const int form = random_.between(0, 9);
+  if (form == 0) builder_.open_if(element(at, shape, tile.buffer) > 0, {});
+  if (form == 1) builder_.open_if(at.front() >= at.back() - visit_.value, {});
+  std::vector<Expr> inner = at;
+  Shape inner_shape = shape;
+  if (form == 2) {
+    inner_shape.push_back(random_.between(2, 4));
+    inner.push_back(builder_.open_loop(0, inner_shape.back(), 1, LoopKind::Serial, 0, {}));
+  }
+  const Expr target = make_load(tile.buffer, at);
+  const Expr value = element(inner, inner_shape, tile.buffer);
+  const Expr sum = cast(f32, target) + cast(f32, value);
+  builder_.store(target, tile.wide ? sum : random_.percent(50) ? fold_back(sum) : value, {});
+  if (form <= 2) builder_.close();
+  builder_.close();
+}
+
+/// Between parts of two tiles, or of one, or from a tensor into a part of a tile.
+void Generator::copy_part() {
+  const Tile to = any_tile();
+  const auto from = find([&](const Tile& tile) {
+    return !tile.wide && tile.buffer->rank() == to.buffer->rank() &&
+           (tile.buffer == to.buffer || storage(tile.buffer) != storage(to.buffer));
+  });
+  if (!to.writable) return;
+  const bool from_tensor = !from || random_.percent(30);
+  const Shape limit = (from_tensor ? to : *from).buffer->extents();
+  Shape extents = to.buffer->extents();
+  for (size_t d = 0; d < extents.size(); ++d) {
+    extents[d] = std::min(extents[d], limit[d]);
+    if (random_.percent(60))
+      extents[d] = tidy_ ? (extents[d] + 1) / 2 : random_.between(1, static_cast<int>(extents[d]));
+  }
+  const auto part = [&](const Buffer& buffer) {
+    std::vector<Expr> corner;
+    for (size_t d = 0; d < extents.size(); ++d) {
+      const auto room = static_cast<int>(buffer->extents()[d] - extents[d]);
+      const int place = tidy_ ? room * random_.between(0, 1) : random_.between(0, room);
+      corner.push_back(random_.percent(20) ? coordinate().value % 2 * place : place);
+    }
+    return Region{make_address(buffer, corner), to_exprs(extents)};
+  };
+  const Region target = part(to.buffer);
+  if (random_.percent(15)) return builder_.fill(target, random_.between(-3, 3), {});
+  builder_.copy(from_tensor ? input(to.buffer->type, extents) : part(from->buffer), target, true,
+                {});
+}
+
+void Generator::reshape() {
+  Tile tile = any_tile();
+  const int64_t elements = tile.buffer->elements();
+  Shape shape{elements};
+  for (int parts = random_.between(0, 2); parts > 0; --parts) {
+    const int64_t factor = random_.pick({2, 3, 4, 8, 16, 32, 64});
+    if (shape[0] % factor != 0) continue;
+    shape[0] /= factor;
+    shape.insert(shape.begin() + 1, factor);
+  }
+  tile.buffer = view(tile.buffer, tile.buffer->type, to_exprs(shape), {});
+  tiles_.push_back(tile);
+}
+
+void Generator::transpose() {
+  const Tile from = any_tile();
+  if (!is_matrix(from.buffer) || std::ranges::min(from.buffer->extents()) == 1) return;
+  const Shape shape = from.buffer->extents();
+  const Buffer to = allocate(from.buffer->type, {shape[1], shape[0]}, home());
+  builder_.transpose(from.buffer, to, {});
+  tiles_.push_back({to, from.wide});
+}
+
+void Generator::reduce() {
+  sample_.features.insert("reduction");
+  using enum Reduction;
+  const Tile source = any_tile();
+  const Reduction kind = random_.pick({Sum, Sum, Max, Max, Min, AbsSum, AbsMax});
+  const bool wide = source.wide || kind == Sum || kind == AbsSum;
+  Shape shape = source.buffer->extents();
+  const ReduceFlags flags{random_.percent(60) ? source.buffer->rank() - 1
+                                              : random_.between(0, source.buffer->rank() - 1),
+                          random_.percent(70), random_.percent(10)};
+  const bool brief = shape[flags.axis] <= 64 && !source.wide;
+  shape[flags.axis] = 1;
+  if (shape.size() > 1 && random_.percent(85)) shape.erase(shape.begin() + flags.axis);
+
+  Type type = random_.pick({f32, f32, f32, i32, i64, f64});
+  if ((brief || !wide) && random_.percent(30)) type = random_.pick({f16, bf16, wide ? i16 : i8});
+  const Buffer result =
+      allocate(type, shape, random_.percent(80) ? Scope::Fragment : Scope::Shared);
+  if (!flags.clear) builder_.copy(input(type, shape), result, true, {});
+  builder_.reduce(kind, source.buffer, result, flags, {});
+  tiles_.push_back({result, wide});
+}
+
+/// Into a tensor where blocks and trips meet.
+void Generator::atomic_tile() {
+  sample_.features.insert("atomic");
+  using enum Intrinsic;
+  const Tile source = any_tile();
+  const Intrinsic kind = random_.pick({AtomicAdd, AtomicAdd, AtomicAdd, AtomicMax, AtomicMin});
+  const Type type = source.wide || kind != AtomicAdd ? random_.pick({f32, i32})
+                                                     : random_.pick({f32, i32, f16, bf16});
+  const Shape shape = source.buffer->extents();
+  if (random_.percent(70)) {
+    return builder_.atomic_tile(kind, input(type, shape), source.buffer, MemoryOrder::Relaxed, {});
+  }
+  const int64_t bins = random_.between(1, 20);
+  const Buffer totals = tensor(type.bits == 32 ? type : f32, {bins});
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(shape), {});
+  const Expr bin = make_load(totals, {index(at, shape, bins)});
+  builder_.atomic(kind, bin, fold_back(make_load(source.buffer, at)), MemoryOrder::Relaxed, {});
+  builder_.close();
+}
+
+Type Generator::operand_type() {
+  if (random_.percent(4)) return random_.pick({f64, i4, tf32});
+  return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e5m2, i8});
+}
+
+Type Generator::accumulator_type(Type operands) {
+  if (operands.is_integer()) return i32;
+  if (operands == f64) return f64;
+  return operands == f16 && random_.percent(20) ? f16 : f32;
+}
+
+void Generator::multiply(const Tile& c, Type operands, int64_t k, const Expr& clear,
+                         bool fresh_operands) {
+  sample_.features.insert("gemm");
+  const GemmFlags flags{
+      random_.percent(20), random_.percent(50), clear,
+      random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
+  const auto matrix = [&](int64_t across, bool k_first, int percent_shared) -> Region {
+    const Scope scope = random_.percent(percent_shared) ? Scope::Shared : Scope::Fragment;
+    const int halves = k <= 64 && random_.percent(12) ? 2 : 1;
+    const auto ordered = [&](auto x, auto depth) {
+      return k_first ? std::vector{depth, x} : std::vector{x, depth};
+    };
+    const Shape shape = ordered(across, halves * k);
+    const Tile tile = fresh_operands && random_.percent(85) ? load(operands, shape, scope)
+                                                            : obtain(operands, shape, scope);
+    const Expr half = halves == 1 ? 0 : random_.percent(70) ? Expr(1) : coordinate().value % 2;
+    return {make_address(tile.buffer, ordered(Expr(0), half * k)), to_exprs(ordered(across, k))};
+  };
+  const Region a = matrix(c.buffer->extents()[0], flags.transpose_a, fresh_operands ? 85 : 55);
+  const Region b = matrix(c.buffer->extents()[1], !flags.transpose_b, 90);
+  builder_.gemm(a, b, c.buffer, flags, {});
+}
+
+/// Often chained: an earlier result gives the shape of A, or is the accumulator again.
+void Generator::gemm() {
+  const Type operands = operand_type();
+  const Type sum = accumulator_type(operands);
+  const auto earlier = find([](const Tile& tile) {
+    return is_matrix(tile.buffer) && std::ranges::max(tile.buffer->extents()) <= 130;
+  });
+  Shape mnk{tidy_ ? random_.pick({16, 32, 64, 64, 64, 128}) : extent(), extent(),
+            std::min<int64_t>(extent(), 72)};
+  if (earlier && random_.percent(60)) {
+    const Buffer& buffer = earlier->buffer;
+    if (earlier->wide && buffer->type == sum && buffer->scope == Scope::Fragment &&
+        random_.percent(50)) {
+      return multiply(*earlier, operands, mnk[2], random_.percent(20) ? uniform_condition() : false,
+                      false);
+    }
+    mnk = {buffer->extents()[0], std::min<int64_t>(mnk[1], 72), buffer->extents()[1]};
+  }
+  const Tile c{allocate(sum, {mnk[0], mnk[1]}, Scope::Fragment), true};
+  const int start = random_.between(0, 3);
+  if (start == 0) builder_.copy(input(sum, {mnk[0], mnk[1]}), c.buffer, true, {});
+  if (start == 1) builder_.fill(c.buffer, 0, {});
+  multiply(c, operands, mnk[2], start > 1, false);
+  tiles_.push_back(c);
+}
+
+void Generator::pipelined_gemm() {
+  const Type operands = operand_type();
+  const Shape shape{tidy_ ? random_.pick({32, 64, 64, 128, 128}) : extent(), extent()};
+  const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 32 : 64);
+  const Tile c{allocate(accumulator_type(operands), shape, Scope::Fragment), true};
+  builder_.fill(c.buffer, 0, {});
+  tiles_.push_back(c);
+  loop(LoopKind::Pipelined, [&](const Expr& trip) {
+    const size_t outer = tiles_.size();
+    multiply(c, operands, k, random_.percent(20) ? trip == 0 : false, true);
+    if (random_.percent(70)) return tiles_.resize(outer);
+    steps(random_.between(1, 2));
+  });
+}
+
+}  // namespace tilewright::fuzz
