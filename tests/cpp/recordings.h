@@ -16,6 +16,13 @@ inline Json recordings(const std::string& name) {
   return Json::parse(std::ifstream(TILEWRIGHT_TEST_DATA "/h100/" + name + ".json"));
 }
 
+inline std::vector<std::string> split(const std::string& text, char separator) {
+  std::istringstream in(text);
+  std::vector<std::string> parts;
+  for (std::string part; std::getline(in, part, separator);) parts.push_back(part);
+  return parts;
+}
+
 inline uint32_t mix(uint32_t x) {
   x *= 0x9E3779B1;
   x = (x ^ x >> 16) * 0x85EBCA6B;

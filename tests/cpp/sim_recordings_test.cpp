@@ -37,13 +37,6 @@ Words listed(const SharedMemory& shared) {
   return out;
 }
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::istringstream in(text);
-  std::vector<std::string> parts;
-  for (std::string part; std::getline(in, part, separator);) parts.push_back(part);
-  return parts;
-}
-
 /// From the three suffixes that start at `d`.
 MmaTypes types_at(const std::vector<std::string>& parts, size_t d) {
   const std::map<std::string, Type> types = {{"f32", f32},   {"f16", f16},   {"bf16", bf16},
