@@ -146,7 +146,7 @@ def main(M=200, N=512, K=1024):
     assert error < 2**-8, error  # The most that rounding to bfloat16 can move a value.
     print(f"multiplied by {N} x {K} FP8 weights: the worst row's relative error is {error:.1e}")
 
-    if x.is_cuda:
+    if x.device.type == "cuda":
         ms = tilelang.profiler.do_bench(lambda: matmul(*quantizer(x), w, w_scales))
         print(f"both kernels take {ms * 1e3:.1f} us ({2 * M * N * K / ms / 1e9:.0f} TFLOP/s)")
 

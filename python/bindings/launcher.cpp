@@ -1,0 +1,118 @@
+// Compiling, and the native half of a kernel object: a warm call runs no Python code.
+#include <algorithm>
+#include <memory_resource>
+
+#include "call.h"
+#include "support/check.h"
+#include "tilewright/compile.h"
+
+namespace tilewright::python {
+namespace {
+
+/// The base of `JITKernel`, whose `_compile_for` supplies the code for each kind of device.
+class Launcher {
+ public:
+  Launcher(Program program, std::vector<int> outputs)
+      : program_(std::move(program)), outputs_(std::move(outputs)) {}
+
+  static nb::object call(nb::pointer_and_handle<Launcher> self, const nb::args& given) {
+    return self.p->launch(self.h, given);
+  }
+
+ private:
+  nb::object launch(nb::handle self, const nb::args& given) {
+    const std::vector<Parameter>& parameters = program_.parameters;
+    if (given.size() + outputs_.size() != parameters.size()) refuse_count(given.size());
+
+    std::array<std::byte, 32 * sizeof(Argument)> room;
+    std::pmr::monotonic_buffer_resource stack(room.data(), room.size());
+    std::pmr::vector<Argument> arguments(&stack);
+    arguments.reserve(parameters.size());
+    Call call(parameters);
+    auto next = given.begin();
+    for (const Parameter& parameter : parameters) {
+      arguments.push_back(parameter.output ? NewTensor{} : call.import(parameter, *next++));
+    }
+
+    if (!call.device()) call.set_device(default_device(self));
+    const CompiledKernel& code = compiled_for(self, call.device()->kind);
+    code.launch(arguments, {call.stream(), &call, call.device()});
+
+    if (outputs_.empty()) return nb::none();
+    if (outputs_.size() == 1) return call.output(outputs_[0]);
+    nb::list results;
+    for (const int position : outputs_) results.append(call.output(position));
+    return results;
+  }
+
+  const CompiledKernel& compiled_for(nb::handle self, DeviceId::Kind kind) {
+    if (!compiled_[kind]) {
+      auto code = nb::cast<CompiledKernel>(self.attr("_compile_for")(kind == DeviceId::Cuda));
+      if (!compiled_[kind]) compiled_[kind] = std::move(code);  // Another thread may have won.
+    }
+    return *compiled_[kind];
+  }
+
+  static DeviceId default_device(nb::handle self) {
+    const int gpu = nb::cast<int>(self.attr("_default_gpu")());
+    return gpu < 0 ? DeviceId{} : DeviceId{DeviceId::Cuda, gpu};
+  }
+
+  [[noreturn]] void refuse_count(size_t given) const {
+    std::string names;
+    for (const Parameter& parameter : program_.parameters) {
+      if (!parameter.output) names += (names.empty() ? "" : ", ") + parameter.name;
+    }
+    throw ArgumentError(program_.loc,
+                        format("`{}` takes {} arguments ({}), but was given {}", program_.name,
+                               program_.parameters.size() - outputs_.size(), names, given));
+  }
+
+  Program program_;
+  std::vector<int> outputs_;
+  std::array<std::optional<CompiledKernel>, 2> compiled_;
+};
+
+CompiledKernel compile_program(const Program& program, std::string target,
+                               std::vector<std::string> library_folders) {
+  const nb::gil_scoped_release unlocked;
+  return compile(program, {std::move(target), std::move(library_folders)});
+}
+
+std::vector<std::string> remarks(const CompileReport& report) {
+  std::vector<std::string> lines;
+  for (const Remark& remark : report.remarks) lines.push_back(remark.str());
+  return lines;
+}
+
+}  // namespace
+
+void bind_launcher(nb::module_& module) {
+  nb::class_<CompileReport>(module, "Report")
+      .def_ro("target", &CompileReport::target)
+      .def_ro("source", &CompileReport::source)
+      .def_prop_ro(
+          "cubin",
+          [](const CompileReport& r) { return nb::bytes(r.binary.data(), r.binary.size()); })
+      .def_prop_ro("remarks", remarks)
+      .def_ro("registers", &CompileReport::registers)
+      .def_ro("shared_bytes", &CompileReport::shared_bytes)
+      .def_ro("cached", &CompileReport::cached)
+      .def_ro("lowering_ms", &CompileReport::lowering_ms)
+      .def_ro("backend_ms", &CompileReport::backend_ms);
+
+  nb::class_<CompiledKernel>(module, "Code").def_prop_ro("report", &CompiledKernel::report);
+  module.def("compile", compile_program);
+
+  nb::class_<Launcher>(module, "Launcher")
+      .def(nb::init<Program, std::vector<int>>())
+      .def("__call__", &Launcher::call);
+
+  module.def("gpu_count", Device::cuda_count);
+  module.def("describe_gpu", [](int index) {
+    const DeviceProperties properties = Device::get({DeviceId::Cuda, index}).properties();
+    return nb::make_tuple(properties.compute_capability, properties.processors);
+  });
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,108 @@
+// Types, expressions, buffers and regions.
+#include "buffer.h"
+#include "lang/builder.h"
+
+namespace tilewright::python {
+namespace {
+
+using Unary = Expr (*)(const Expr&);
+using Binary = Expr (*)(const Expr&, const Expr&);
+using Ternary = Expr (*)(const Expr&, const Expr&, const Expr&);
+
+template <class Function>
+void define(nb::module_& module,
+            std::initializer_list<std::pair<const char*, Function>> functions) {
+  for (const auto& [name, function] : functions) module.def(name, function);
+}
+
+void bind_operations(nb::module_& module) {
+  // clang-format off
+  define<Unary>(module, {
+      {"negate", operator-}, {"bit_not", operator~}, {"logical_not", operator!},
+      {"abs", abs}, {"popcount", popcount}, {"exp", exp}, {"exp2", exp2}, {"log", log},
+      {"log2", log2}, {"log1p", log1p}, {"sqrt", sqrt}, {"rsqrt", rsqrt}, {"sigmoid", sigmoid},
+      {"tanh", tanh}, {"sin", sin}, {"cos", cos}, {"erf", erf}, {"floor", floor}, {"ceil", ceil},
+      {"trunc", trunc}, {"round", round}, {"is_nan", is_nan}, {"is_inf", is_inf},
+      {"is_finite", is_finite}});
+  define<Binary>(module, {
+      {"add", operator+}, {"subtract", operator-}, {"multiply", operator*}, {"divide", operator/},
+      {"modulo", operator%}, {"ceil_div", ceil_div}, {"trunc_div", trunc_div},
+      {"trunc_mod", trunc_mod}, {"bit_and", operator&}, {"bit_or", operator|},
+      {"bit_xor", operator^}, {"shift_left", operator<<}, {"shift_right", operator>>},
+      {"equal", operator==}, {"unequal", operator!=}, {"less", operator<},
+      {"less_equal", operator<=}, {"logical_and", operator&&}, {"logical_or", operator||},
+      {"min", min}, {"max", max}, {"pow", pow}, {"copysign", copysign}});
+  // clang-format on
+  define<Ternary>(module, {{"select", select}, {"clamp", clamp}});
+  define<Expr (*)(Type, const Expr&)>(module, {{"cast", cast}, {"reinterpret", reinterpret}});
+  define<Expr (*)(Type)>(
+      module, {{"infinity", infinity}, {"max_value", max_value}, {"min_value", min_value}});
+  module.def("boolean", [](bool value) { return Expr(value); });
+  module.def("integer", [](int64_t value) { return Expr(value); });
+  module.def("real", [](double value) { return Expr(value); });
+  module.def("dynamic_size", dynamic_size);
+}
+
+std::optional<double> as_float(const Expr& e) {
+  if (e->op != Op::Const || !e.type().is_float()) return std::nullopt;
+  return e->real;
+}
+
+}  // namespace
+
+void bind_values(nb::module_& module) {
+  module.def("describe_type", [](std::string_view name) -> nb::object {
+    const std::optional<Type> type = Type::parse(name);
+    if (!type) return nb::none();
+    return nb::make_tuple(type->name(), int{type->bits}, int{type->lanes});
+  });
+
+  nb::enum_<Scope>(module, "Scope")
+      .value("GLOBAL", Scope::Global)
+      .value("SHARED", Scope::Shared)
+      .value("FRAGMENT", Scope::Fragment)
+      .value("LOCAL", Scope::Local);
+
+  nb::class_<Expr>(module, "Expr")
+      .def_prop_ro("type", &Expr::type)
+      .def_prop_ro("is_load", [](const Expr& e) { return e->op == Op::Load; })
+      .def_prop_ro("identity", [](const Expr& e) { return reinterpret_cast<uintptr_t>(e.get()); })
+      .def("as_int", &Expr::as_int)
+      .def("as_float", as_float)
+      .def("element",
+           [](const Expr& e) -> nb::object {
+             if (e->op != Op::Load) return nb::none();
+             return nb::make_tuple(e->buffer, e->args);
+           })
+      .def("suggest_name", nb::overload_cast<const Expr&, std::string_view>(suggest_name))
+      .def("__str__", &Expr::str);
+
+  nb::class_<BufferHandle>(module, "Buffer")
+      .def_prop_ro("name", [](const BufferHandle& b) { return b.buffer->name; })
+      .def_prop_ro("type", [](const BufferHandle& b) { return b.buffer->type; })
+      .def_prop_ro("scope", [](const BufferHandle& b) { return b.buffer->scope; })
+      .def_prop_ro("shape", [](const BufferHandle& b) { return b.buffer->shape; })
+      .def_prop_ro("strides", [](const BufferHandle& b) { return b.buffer->strides; })
+      .def("suggest_name", nb::overload_cast<const Buffer&, std::string_view>(suggest_name));
+  module.def("make_tensor", make_tensor);
+  module.def("view", view);
+
+  nb::class_<Region>(module, "Region").def_prop_ro("extents", [](const Region& region) {
+    return region.extents;
+  });
+  nb::class_<Operand>(module, "Operand")
+      .def(nb::init<const Buffer&>())
+      .def(nb::init<Region>())
+      .def(nb::init<const Expr&>());
+  nb::class_<Subscript>(module, "Subscript")
+      .def(
+          "__init__",
+          [](Subscript* self, const Expr* low, const Expr* high, bool is_slice) {
+            new (self) Subscript{low ? *low : Expr(), high ? *high : Expr(), is_slice};
+          },
+          nb::arg("low").none(), nb::arg("high").none(), nb::arg("is_slice"));
+
+  bind_operations(module);
+}
+
+}  // namespace tilewright::python

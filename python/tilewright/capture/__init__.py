@@ -1,0 +1,1 @@
+"""Turns Python functions into calls on the native builder."""

@@ -1,0 +1,43 @@
+"""Finds the user's line, and reports errors there."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from tilewright._core import CompileError, Loc
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+macro_call: ContextVar[Loc | None] = ContextVar("macro_call", default=None)
+"""Where the macro that is now being inlined was called."""
+
+
+def here() -> Loc:
+    """The innermost line on the stack that is not ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Loc(frame.f_code.co_filename, frame.f_lineno, macro_call.get())
+
+
+def error(message: str, hint: str = "", at: Loc | None = None) -> CompileError:
+    return CompileError((at or here()).describe(message) + (hint and f"\nhint: {hint}"))
+
+
+def relocated(unplaced: CompileError) -> CompileError:
+    """Operators on expressions know no line, so their errors get one here."""
+    message, _, hint = str(unplaced).removeprefix("error: ").partition("\nhint: ")
+    return error(message, hint)
+
+
+def unsupported(name: str, hint: str = "") -> Callable[..., NoReturn]:
+    """Stands for a TileLang name that may be imported, but not used."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise error(f"`{name}` is not supported", hint)
+
+    return refuse

@@ -1,0 +1,217 @@
+"""`@jit`, in its two styles."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from tilewright import _core
+from tilewright.capture.annotations import Tensor
+from tilewright.capture.eager import EagerFunction, Signature
+from tilewright.capture.errors import error, here
+from tilewright.capture.functions import PrimFunc, Source
+from tilewright.capture.trace import NotTracing, recording
+from tilewright.capture.values import Expr, describe
+from tilewright.compiler import JITKernel
+
+_OPTIONS = frozenset(inspect.signature(JITKernel.__init__).parameters) - {"self", "func"}
+
+
+def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compiles on demand, with the options of `compile`, and keeps each kernel.
+
+    A function that returns a `T.prim_func` is lazy: calling it gives the kernel. One whose own body
+    launches is eager: calling it runs the kernel and gives its results.
+    """
+    options.pop("debug_root_path", None)
+    for unknown in options.keys() - _OPTIONS:
+        raise error(f"`jit` has no option `{unknown}`", f"it has {', '.join(sorted(_OPTIONS))}")
+    if isinstance(func, PrimFunc):
+        return JITKernel(func, **options)
+    return functools.partial(jit, **options) if func is None else JITFunction(func, options)
+
+
+def cache_key(value: Any) -> Hashable:
+    """Equal for arguments that build the same kernel. So `1`, `1.0` and `True` all differ."""
+    kind = type(value)
+    if kind is int or kind is str:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, tuple | list):
+        return kind, *map(cache_key, value)
+    if isinstance(value, dict):
+        return kind, *((cache_key(name), cache_key(item)) for name, item in value.items())
+    if isinstance(value, set | frozenset):
+        return frozenset(map(cache_key, value))
+    if isinstance(value, float | Expr):
+        return kind, repr(value), getattr(value, "dtype", None)
+    if not isinstance(value, Hashable):
+        hint = "pass a hashable value, such as a tuple or a frozen dataclass"
+        raise error(f"a static argument selects a kernel, which {describe(value)} cannot", hint)
+    return kind, value
+
+
+class JITFunction:
+    """What `jit` makes of a function."""
+
+    def __init__(self, func: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, func)
+        self.func = func
+        self.options = options
+        plain = inspect.unwrap(func)
+        self._source = None
+        self._style: _Lazy | _Eager | None = _Lazy(func, options)
+        if isinstance(plain, FunctionType) and "prim_func" not in plain.__code__.co_names:
+            self._source, self._style = Source(func), None
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._style or self._find_style(args, kwargs)).call(args, kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments. Eagerly, `T.const` sizes can stand in for the tensors."""
+        return self._find_style(args, kwargs).kernel(args, kwargs)
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
+        return self._find_style(args, kwargs).trace(args, kwargs)
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None
+    ) -> list[JITKernel]:
+        """A kernel for each dict or tuple of arguments, compiled on several threads."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def compile_one(config: Any) -> JITKernel:
+            return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(compile_one, configs))
+
+    @property
+    def is_eager(self) -> bool:
+        """Known once the function has been called or traced."""
+        return isinstance(self._style, _Eager)
+
+    def _find_style(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Lazy | _Eager:
+        """A function whose text does not show its style is lazy if it runs as plain Python."""
+        if self._style is None:
+            assert self._source is not None
+            lazy = _Lazy(self.func, self.options)
+            try:
+                eager = _looks_eager(self._source) or not lazy.returns_function(args, kwargs)
+            except NotTracing:
+                eager = True
+            self._style = _Eager(self._source, self.options) if eager else lazy
+        return self._style
+
+
+def _looks_eager(source: Source) -> bool:
+    typed = any(isinstance(value, Tensor) for value in source.fn.__annotations__.values())
+    return typed or "Kernel" in source.fn.__code__.co_names or bool(source.declared)
+
+
+class _Lazy:
+    def __init__(self, factory: Callable[..., Any], options: dict[str, Any]) -> None:
+        self.factory = factory
+        self.options = options
+        self.kernels: dict[Hashable, JITKernel] = {}
+
+    def returns_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        with recording(None):
+            return isinstance(self.factory(*args, **kwargs), PrimFunc)
+
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
+        function = self.factory(*args, **kwargs)
+        if not isinstance(function, PrimFunc):
+            name = getattr(self.factory, "__name__", "the factory")
+            raise error(f"`{name}` must return a @T.prim_func, but returned {describe(function)}")
+        return function
+
+    def kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+        key = cache_key((args, kwargs))
+        if (kernel := self.kernels.get(key)) is None:
+            kernel = self.kernels.setdefault(
+                key, JITKernel(self.trace(args, kwargs), **self.options)
+            )
+        return kernel
+
+    call = kernel
+
+
+class _Eager:
+    def __init__(self, source: Source, options: dict[str, Any]) -> None:
+        if options.get("out_idx") is not None:
+            hint = "make outputs with `T.empty`, and return them"
+            raise error(f"`{source.name}` is eager, so it takes no `out_idx`", hint, source.loc)
+        self.function = EagerFunction(source)
+        self.options = options
+        self.bind = source.binder()
+        self.bind_partly = source.binder(dict.fromkeys(source.parameters, _OMITTED))
+        self.variants: dict[Hashable, tuple[Signature, dict[Hashable, JITKernel]]] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            values = self.bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise _core.ArgumentError(here().describe(str(mismatch))) from None
+        signature, kernels = self._variant(values)
+        read = self.function.read_constant
+        sizes = tuple([read(places, values) for places in signature.constants.values()])
+        kernel = kernels.get(sizes) or self._kernel(values, sizes)
+        return kernel(*[values[position] for position in signature.inputs])
+
+    def kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+        return self._kernel(*self._resolve(args, kwargs))
+
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
+        return self._trace(*self._resolve(args, kwargs))
+
+    def _variant(self, values: tuple[Any, ...]) -> tuple[Signature, dict[Hashable, JITKernel]]:
+        key = tuple([cache_key(values[position]) for position in self.function.static])
+        if (variant := self.variants.get(key)) is None:
+            variant = self.variants.setdefault(key, (self.function.signature(values), {}))
+        return variant
+
+    def _trace(self, values: tuple[Any, ...], sizes: tuple[int | None, ...]) -> PrimFunc:
+        names = self._variant(values)[0].constants
+        return self.function.trace(values, dict(zip(names, sizes, strict=True)))
+
+    def _kernel(self, values: tuple[Any, ...], sizes: tuple[int | None, ...]) -> JITKernel:
+        kernels = self._variant(values)[1]
+        if sizes not in kernels:
+            kernels.setdefault(sizes, JITKernel(self._trace(values, sizes), **self.options))
+        return kernels[sizes]
+
+    def _resolve(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+        """The parameters' values and the sizes, when some tensors may have been left out."""
+        source = self.function.source
+        named = {name: kwargs[name] for name in kwargs if name not in source.parameters}
+        values = self.bind_partly(*args, **{name: kwargs[name] for name in kwargs.keys() - named})
+        for position in self.function.static:
+            if values[position] is _OMITTED:
+                raise error(f"`{source.name}` needs a value for `{source.parameters[position]}`")
+        constants = self._variant(values)[0].constants
+        for name in named.keys() - constants.keys():
+            raise error(f"`{source.name}` has no parameter or `T.const` size named `{name}`")
+
+        sizes = []
+        for name, places in constants.items():
+            given = [place for place in places if values[place.parameter] is not _OMITTED]
+            if name not in named and not given:
+                raise error(f"`{source.name}` needs the size `{name}`, or a tensor that has it")
+            sizes.append(
+                named[name] if name in named else self.function.read_constant(given, values)
+            )
+        return values, tuple(sizes)
+
+
+_OMITTED = object()

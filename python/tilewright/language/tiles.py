@@ -1,0 +1,203 @@
+"""Operations on tiles, whose work the threads share; and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from tilewright import _core
+from tilewright.capture.buffers import Buffer, Region, Variable, operand, whole_buffer
+from tilewright.capture.errors import error, here
+from tilewright.capture.trace import builder, current
+from tilewright.capture.values import Expr, describe, lift, lift_all, static_int
+from tilewright.language.hints import refuse_thread_layout
+
+__all__ = [
+    *("GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min"),
+    *("c2d_im2col", "clear", "copy", "fill", "gemm", "im2col", "reduce", "reduce_absmax"),
+    *("reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "transpose"),
+]
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    coalesced_width: Any = None,
+    disable_tma: bool = False,
+    eviction_policy: Any = None,
+    *,
+    prefer_instruction: Any = None,
+    loop_layout: Any = None,
+    annotations: Any = None,
+) -> None:
+    """Copies with a cast. An element stands for the corner of a tile shaped like the other side."""
+    refuse_thread_layout(loop_layout)
+    builder().copy(operand(src), operand(dst), not disable_tma, here())
+
+
+def fill(buffer: Any, value: Any) -> None:
+    builder().fill(operand(buffer), lift(value), here())
+
+
+def clear(buffer: Any) -> None:
+    fill(buffer, 0)
+
+
+def transpose(src: Any, dst: Any) -> None:
+    builder().transpose(operand(src), operand(dst), here())
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: Any,
+    stride: Any,
+    dilation: Any,
+    pad: Any,
+    eviction_policy: Any = None,
+) -> None:
+    """Fills `col` with one block of the patch matrix of an NHWC image."""
+    if len(whole_buffer(img).shape) != 4 or len(whole_buffer(col).shape) != 2:
+        raise error(f"im2col takes an image of rank 4 and a tile of rank 2: {img!r}, {col!r}")
+    _, height, width, channels = img.shape
+    reach = dilation * (kernel - 1) + 1
+    rows, columns = ((size + 2 * pad - reach) // stride + 1 for size in (height, width))
+
+    i, j = map(Expr, builder().open_parallel(lift_all(col.shape), here()))
+    pixel, entry = nhw_step * col.shape[0] + i, c_step * col.shape[1] + j
+    tap = entry // channels
+    y = pixel // columns % rows * stride + tap // kernel * dilation - pad
+    x = pixel % columns * stride + tap % kernel * dilation - pad
+    value = img[pixel // (rows * columns), y, x, entry % channels]
+    col[i, j] = Expr(_core.select(lift(tap < kernel * kernel), value.native, lift(0)))
+    builder().close()
+
+
+c2d_im2col = im2col
+
+
+class GemmWarpPolicy(IntEnum):
+    """A hint: whether warps split the accumulator both ways, by rows or by columns."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+def gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: int = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+) -> None:
+    """`C += op(A) @ op(B)`, or `C = ...` where `clear_accum` holds."""
+    if policy not in tuple(GemmWarpPolicy):
+        raise error(f"{policy!r} is not a T.GemmWarpPolicy")
+    flags = bool(transpose_A), bool(transpose_B), lift(clear_accum), int(policy)
+    builder().gemm(operand(A), operand(B), operand(C), *flags, here())
+
+
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+) -> None:
+    """Combines `buffer` along `dim`. Unless `clear`, the old `out` takes part once."""
+    kind = _member(_core.Reduction, reduce_type, "reduction")
+    flags = static_int(dim, "`dim`"), bool(clear), bool(nan_propagate)
+    builder().reduce(kind, operand(buffer), operand(out), *flags, here())
+
+
+def _reduction(kind: str) -> Callable[..., None]:
+    def reduction(buffer: Any, out: Any, *args: Any, **kwargs: Any) -> None:
+        reduce(buffer, out, kind, *args, **kwargs)
+
+    return reduction
+
+
+reduce_sum = _reduction("sum")
+reduce_max = _reduction("max")
+reduce_min = _reduction("min")
+reduce_absmax = _reduction("absmax")
+reduce_abssum = _reduction("abssum")
+
+
+def _member(enum: Any, name: str, what: str) -> Any:
+    if (member := enum.__members__.get(str(name).upper())) is None:
+        known = ", ".join(enum.__members__).lower()
+        raise error(f"{name!r} is not a supported {what}", f"use one of {known}")
+    return member
+
+
+def _atomic(kind: _core.Intrinsic) -> Callable[..., Any]:
+    def atomic(
+        dst: Any,
+        value: Any,
+        memory_order: str | None = None,
+        return_prev: bool = False,
+        use_tma: bool = False,
+    ) -> Expr | None:
+        """One atomic on an element; or, if either side is a tile, one for each element."""
+        trace = current()
+        trace.check_unconditional("an atomic")
+        spelled = "acquire" if memory_order == "consume" else memory_order or "relaxed"
+        order = _member(_core.MemoryOrder, spelled, "memory order")
+        tile = isinstance(value, Buffer | Region)
+        if not tile and not isinstance(dst, Buffer | Region):
+            old = Expr(trace.builder.atomic(kind, _element(dst), lift(value), order, here()))
+            return old if return_prev else None
+        if return_prev:
+            raise error("an atomic on a tile cannot return the old values")
+        corner = (
+            isinstance(value, Expr) and not isinstance(value, Variable) and value.native.is_load
+        )
+        if tile or corner:
+            trace.builder.atomic_tile(kind, operand(dst), operand(value), order, here())
+        else:
+            trace.builder.atomic_fill(kind, operand(dst), lift(value), order, here())
+        return None
+
+    return atomic
+
+
+atomic_add = _atomic(_core.Intrinsic.ATOMIC_ADD)
+atomic_max = _atomic(_core.Intrinsic.ATOMIC_MAX)
+atomic_min = _atomic(_core.Intrinsic.ATOMIC_MIN)
+
+
+def _element(value: Any) -> _core.Expr:
+    if not isinstance(value, Expr) or value.element is None:
+        raise error(f"expected an element of a buffer, but got {describe(value)}")
+    return value.element
+
+
+def consecutive(first: Any, count: int) -> list[Expr]:
+    """An element, or the start of a buffer, and those that follow it in its last dimension."""
+    if isinstance(first, Buffer):
+        first = first[(0,) * len(first.shape)]
+    access = _element(first).element()
+    assert access is not None
+    *row, column = map(Expr, access[1])
+    return [Buffer(access[0])[(*row, column + step)] for step in range(count)]
+
+
+def atomic_addx2(dst: Any, value: Any) -> None:
+    for target, term in zip(consecutive(dst, 2), consecutive(value, 2), strict=True):
+        atomic_add(target, term)
+
+
+def atomic_addx4(dst: Any, value: Any) -> None:
+    for target, term in zip(consecutive(dst, 4), consecutive(value, 4), strict=True):
+        atomic_add(target, term)
