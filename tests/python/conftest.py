@@ -1,0 +1,85 @@
+"""The `target` fixture, through which every test of a kernel's results runs."""
+
+import os
+
+import pytest
+import torch
+
+from tilewright import _core, targets
+
+ARCHITECTURES = ("sm_90a", "sm_80")
+HAS_GPU = _core.gpu_count() > 0 and torch.cuda.is_available()
+
+
+def runnable_targets():
+    yield from (f"sim:{architecture}" for architecture in ARCHITECTURES)
+    if HAS_GPU:
+        for architecture in ARCHITECTURES[targets.compute_capability("cuda") != (9, 0) :]:
+            yield pytest.param(f"cuda:{architecture}", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, pytestconfig):
+    for name in ("TILEWRIGHT_TARGET", "TILEWRIGHT_CHECK"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(pytestconfig.cache.mkdir("cubins")))
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath / "python"), prepend=os.pathsep)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Each program that the test compiles."""
+    compiled, compile = [], _core.compile
+
+    def recording_compile(program, *options):
+        code = compile(program, *options)
+        compiled.append(program)
+        return code
+
+    monkeypatch.setattr(_core, "compile", recording_compile)
+    return compiled
+
+
+@pytest.fixture
+def build_cubins(programs, monkeypatch):
+    """Puts the programs that the test has compiled so far through NVRTC, for an architecture."""
+
+    def build(architecture):
+        with monkeypatch.context() as patch:
+            patch.delenv("TILEWRIGHT_TARGET", raising=False)
+            for program in list(programs):
+                code = _core.compile(program, f"cuda:{architecture}", targets.nvrtc_folders())
+                assert code.report.cubin.startswith(b"\x7fELF")
+                programs.pop()
+
+    return build
+
+
+@pytest.fixture(params=runnable_targets())
+def target(request, monkeypatch, build_cubins):
+    """Runs the test on each path of the simulator and of the GPU, with torch's default device set.
+
+    What ran on the simulator must then compile with NVRTC too.
+    """
+    monkeypatch.setenv("TILEWRIGHT_TARGET", request.param)
+    with torch.device(targets.torch_device(request.param)):
+        yield request.param
+    if targets.is_simulated(request.param):
+        build_cubins(request.param.partition(":")[2])
+
+
+@pytest.fixture
+def sim(monkeypatch):
+    """For tests of the front end and of the simulator's checks, which no architecture changes."""
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "sim")
+
+
+def pytest_runtest_logfinish():
+    """A fault on the GPU spoils its process, so a worker leaves and xdist starts another."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
