@@ -32,6 +32,7 @@ PUBLIC_HEADERS = {
     "expr.h": "expr",
     "language.h": "lang",
     "device.h": "runtime",
+    "launch.h": "runtime",
     "compile.h": "driver",
 }
 

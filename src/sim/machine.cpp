@@ -1,5 +1,7 @@
 #include "sim/machine.h"
 
+#include <algorithm>
+
 #include "support/check.h"
 
 namespace tilewright::sim {
@@ -92,6 +94,8 @@ ThreadBlock::ThreadBlock(Grid& grid, int64_t number)
       shared(grid.code->shared_bytes),
       live_warps((grid.code->threads + kLanes - 1) / kLanes) {
   for (int w = 0; w < live_warps; ++w) warps.push_back(std::make_unique<Warp>(*this, w));
+  // A missing barrier shows only if the warp that should have waited runs first.
+  if (number % 2 == 1) std::ranges::reverse(warps);
 }
 
 std::string ThreadBlock::str() const {

@@ -194,7 +194,7 @@ struct ThreadBlock {
   Grid& grid;
   const std::array<int64_t, 3> index;
   SharedMemory shared;
-  std::vector<std::unique_ptr<Warp>> warps;
+  std::vector<std::unique_ptr<Warp>> warps;  ///< In the order of their turns.
   int live_warps;
   std::array<NamedBarrier, 16> barriers;
   std::map<uint32_t, Mbarrier> mbarriers;

@@ -48,13 +48,14 @@ Outcome take_turn(Warp& warp) {
   return Outcome::Advanced;
 }
 
-[[noreturn]] void report_deadlock(const ThreadBlock& block) {
+[[noreturn]] void report_deadlock(ThreadBlock& block) {
   struct Waiters {
     Loc loc;
     std::string what;
     int first, last;
   };
   std::vector<Waiters> all;
+  std::ranges::sort(block.warps, {}, [](const auto& warp) { return warp->index; });
   for (const auto& warp : block.warps) {
     if (warp->ended) continue;
     const Waiters one{warp->current->loc, describe_wait(*warp), warp->index, warp->index};
