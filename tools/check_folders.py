@@ -51,7 +51,7 @@ def include_faults(path: Path) -> Iterator[str]:
         return
     for number, line in enumerate((ROOT / path).read_text().splitlines(), 1):
         if match := re.match(r'#include (?:"|<(?=tilewright/))(.*)[">]', line):
-            included = folder_of(Path(match[1]))
+            included = folder_of(Path(match[1])) if "/" in match[1] else owner
             if included != owner and included not in MAY_INCLUDE[owner]:
                 yield f"{path}:{number}: `{owner}` may not include {match[1]}"
 

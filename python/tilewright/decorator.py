@@ -9,10 +9,10 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture.annotations import Tensor
 from tilewright.capture.eager import EagerFunction, Signature
 from tilewright.capture.errors import error, here
 from tilewright.capture.functions import PrimFunc, Source
+from tilewright.capture.parameters import Tensor
 from tilewright.capture.trace import NotTracing, recording
 from tilewright.capture.values import Expr, describe
 from tilewright.compiler import JITKernel
@@ -34,11 +34,11 @@ def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     return functools.partial(jit, **options) if func is None else JITFunction(func, options)
 
 
-def cache_key(value: Any) -> Hashable:
+def cache_key(value: Any) -> Any:
     """Equal for arguments that build the same kernel. So `1`, `1.0` and `True` all differ."""
     kind = type(value)
     if kind is int or kind is str:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, tuple | list):
         return kind, *map(cache_key, value)
     if isinstance(value, dict):

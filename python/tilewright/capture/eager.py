@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from tilewright import _core
 from tilewright.capture import dtypes
-from tilewright.capture.annotations import Tensor
 from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error, here
 from tilewright.capture.frame import Frame
 from tilewright.capture.functions import FunctionTrace, PrimFunc, Source
+from tilewright.capture.parameters import Tensor
 from tilewright.capture.trace import recording
 from tilewright.capture.values import Expr
 

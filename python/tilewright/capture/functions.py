@@ -9,12 +9,12 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture import annotations, dtypes
-from tilewright.capture.annotations import Ref, Tensor
+from tilewright.capture import dtypes, parameters
 from tilewright.capture.buffers import Buffer, Variable
 from tilewright.capture.errors import error, here, macro_call
 from tilewright.capture.frame import Frame
-from tilewright.capture.rewrite import parameter_names, rewrite
+from tilewright.capture.parameters import Ref, Tensor
+from tilewright.capture.rewrite import only_child, parameter_names, rewrite
 from tilewright.capture.trace import Trace, current, recording
 from tilewright.capture.values import Expr, describe
 
@@ -22,23 +22,17 @@ from tilewright.capture.values import Expr, describe
 @functools.cache
 def _binder_code(code: CodeType) -> CodeType:
     """A function with the same parameters that returns them as a tuple."""
-    return compile("\n".join(_binder_lines(code)), code.co_filename, "exec").co_consts[0]
-
-
-def _binder_lines(code: CodeType) -> list[str]:
     names = parameter_names(code)
-    rest = list(names[code.co_argcount + code.co_kwonlyargcount :])
-    spelled = list(names[: code.co_argcount])
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    starred = list(names[named:])
+    spelled = list(names[:positional])
     if code.co_flags & inspect.CO_VARARGS:
-        spelled.append("*" + rest.pop(0))
+        spelled.append("*" + starred.pop(0))
     elif code.co_kwonlyargcount:
         spelled.append("*")
-    spelled += names[code.co_argcount :][: code.co_kwonlyargcount]
-    spelled += ["**" + name for name in rest]
-    return [
-        f"def {code.co_name}({', '.join(spelled)}):",
-        f" return ({''.join(n + ',' for n in names)})",
-    ]
+    spelled += [*names[positional:named], *("**" + name for name in starred)]
+    text = f"def {code.co_name}({', '.join(spelled)}): return ({''.join(n + ',' for n in names)})"
+    return only_child(compile(text, code.co_filename, "exec"))
 
 
 class Source:
@@ -53,12 +47,12 @@ class Source:
         self.loc = _core.Loc(code.co_filename, code.co_firstlineno)
         self.parameters = parameter_names(code)
         strings = any(type(value) is str for value in self.fn.__annotations__.values())
-        hidden = strings or annotations.is_postponed(code)
-        self._variables = annotations.enclosing_variables(self.fn) if hidden else {}
+        hidden = strings or parameters.is_postponed(code)
+        self._variables = parameters.enclosing_variables(self.fn) if hidden else {}
 
     def annotation(self, name: str, earlier: Mapping[str, Any] | None = None) -> Any:
         variables = {**self._variables, **(earlier or {})}
-        return annotations.evaluate(self.fn.__annotations__.get(name), self.fn, variables)
+        return parameters.evaluate(self.fn.__annotations__.get(name), self.fn, variables)
 
     def binder(self, defaults: Mapping[str, Any] | None = None) -> Callable[..., tuple[Any, ...]]:
         """Takes the function's arguments, and gives a value for each of its parameters."""

@@ -71,7 +71,7 @@ def _rewrite(code: CodeType, file: str, visible: frozenset[str]) -> Rewritten:
     if source.name not in code.co_freevars:
         outer.body.insert(0, ast.Global([source.name], **_place(source)))
     module = compile(ast.Module([outer], []), file, "exec", dont_inherit=True)
-    return Rewritten(_only_child(_only_child(module)), frozenset(rewriter.declared))
+    return Rewritten(only_child(only_child(module)), frozenset(rewriter.declared))
 
 
 def _parse(code: CodeType) -> ast.FunctionDef:
@@ -93,7 +93,7 @@ def _parse(code: CodeType) -> ast.FunctionDef:
     return node
 
 
-def _only_child(code: CodeType) -> CodeType:
+def only_child(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
@@ -110,7 +110,7 @@ def _arguments(names: list[str], at: ast.AST) -> ast.arguments:
 
 
 def _define(like: ast.FunctionDef, name: str, args: list[str], body: list[ast.stmt]) -> Any:
-    changed = {"name": name, "args": _arguments(args, like), "body": body}
+    changed: dict[str, Any] = {"name": name, "args": _arguments(args, like), "body": body}
     return ast.FunctionDef(**vars(like) | changed | {"decorator_list": [], "returns": None})
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from threading import Thread
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -36,15 +37,18 @@ def map_devices(device: str) -> None:
     _map_generators(device)
     _map_loads(device)
 
-    # torch steps out of a mode while it serves a call, `backward` included.
-    run_backward = torch.autograd._engine_run_backward
-
-    def run_mapped_backward(*args: Any, **kwargs: Any) -> Any:
-        with DeviceMapping(device):
-            return run_backward(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = run_mapped_backward
+    # A mode belongs to one thread, and torch steps out of it while it serves a call of `backward`.
+    for owner, name in ((torch.autograd, "_engine_run_backward"), (Thread, "_bootstrap_inner")):
+        setattr(owner, name, _under_mapping(getattr(owner, name), device))
     DeviceMapping(device).__enter__()
+
+
+def _under_mapping(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        with DeviceMapping(device):
+            return function(*args, **kwargs)
+
+    return mapped
 
 
 def _mapped(name: Any, device: str) -> Any:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any as _Any
 
 from tilewright.capture import dtypes as _dtypes
-from tilewright.capture.annotations import Ref as Ref
-from tilewright.capture.annotations import StridedTensor as StridedTensor
-from tilewright.capture.annotations import Tensor as Tensor
 from tilewright.capture.dtypes import dtype as dtype
 from tilewright.capture.errors import unsupported as _unsupported
 from tilewright.capture.functions import macro as macro
 from tilewright.capture.functions import prim_func as prim_func
+from tilewright.capture.parameters import Ref as Ref
+from tilewright.capture.parameters import StridedTensor as StridedTensor
+from tilewright.capture.parameters import Tensor as Tensor
 from tilewright.language import dtypes as dtypes
 from tilewright.language import fp8 as fp8
 from tilewright.language.hints import *

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilewright.capture.annotations import Subscriptable
 from tilewright.capture.errors import error, here
+from tilewright.capture.parameters import Subscriptable
 from tilewright.capture.trace import builder
 from tilewright.capture.values import lift, static_int
 

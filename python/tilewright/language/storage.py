@@ -7,9 +7,9 @@ from typing import Any
 
 from tilewright import _core
 from tilewright.capture import dtypes
-from tilewright.capture.annotations import Tensor
 from tilewright.capture.buffers import Buffer, Variable, view
 from tilewright.capture.errors import error, here
+from tilewright.capture.parameters import Tensor
 from tilewright.capture.trace import builder, current
 from tilewright.capture.values import Expr, lift, lift_all
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,8 @@ from tilewright.capture.control import DynamicBranch
 from tilewright.capture.errors import error, here
 from tilewright.capture.frame import ThreadBinding
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, apply, cast, lift, lift_all, settle, static_int
+from tilewright.capture.values import Expr, cast, lift, lift_all, settle, static_int
+from tilewright.language.scalars import And, Or
 from tilewright.language.tiles import consecutive
 
 __all__ = [
@@ -91,10 +91,10 @@ def ws(*groups: Any) -> DynamicBranch:
     firsts = [group for group in wanted if group - 1 not in wanted]
     lasts = [group for group in wanted if group + 1 not in wanted]
     runs = [
-        apply(_core.logical_and, index >= first * _WARPGROUP, index < (last + 1) * _WARPGROUP)
+        And(index >= first * _WARPGROUP, index < (last + 1) * _WARPGROUP)
         for first, last in zip(firsts, lasts, strict=True)
     ]
-    return DynamicBranch(functools.reduce(functools.partial(apply, _core.logical_or), runs, False))
+    return DynamicBranch(Or(False, *runs))
 
 
 def thread_return() -> None:
