@@ -17,6 +17,7 @@ from tilewright.capture.trace import NotTracing, recording
 from tilewright.capture.values import Expr, describe
 from tilewright.compiler import JITKernel
 
+_OMITTED = object()
 _OPTIONS = frozenset(inspect.signature(JITKernel.__init__).parameters) - {"self", "func"}
 
 
@@ -104,31 +105,41 @@ class JITFunction:
         if self._style is None:
             assert self._source is not None
             lazy = _Lazy(self.func, self.options)
-            try:
-                eager = _looks_eager(self._source) or not lazy.returns_function(args, kwargs)
-            except NotTracing:
-                eager = True
+            eager = _looks_eager(self._source) or not lazy.try_tracing(args, kwargs)
             self._style = _Eager(self._source, self.options) if eager else lazy
         return self._style
 
 
 def _looks_eager(source: Source) -> bool:
     typed = any(isinstance(value, Tensor) for value in source.fn.__annotations__.values())
-    return typed or "Kernel" in source.fn.__code__.co_names or bool(source.declared)
+    try:
+        return typed or "Kernel" in source.fn.__code__.co_names or bool(source.declared)
+    except _core.CompileError:  # A factory need not have source that we can rewrite.
+        return False
 
 
 class _Lazy:
     def __init__(self, factory: Callable[..., Any], options: dict[str, Any]) -> None:
         self.factory = factory
         self.options = options
+        self.functions: dict[Hashable, PrimFunc] = {}
+        """What `try_tracing` made, so that the factory does not run twice."""
         self.kernels: dict[Hashable, JITKernel] = {}
 
-    def returns_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        with recording(None):
-            return isinstance(self.factory(*args, **kwargs), PrimFunc)
+    def try_tracing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            function = self._make(args, kwargs)
+        except NotTracing:
+            return False
+        self.functions[cache_key((args, kwargs))] = function
+        return True
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
-        function = self.factory(*args, **kwargs)
+        return self.functions.pop(cache_key((args, kwargs)), None) or self._make(args, kwargs)
+
+    def _make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
+        with recording(None):
+            function = self.factory(*args, **kwargs)
         if not isinstance(function, PrimFunc):
             name = getattr(self.factory, "__name__", "the factory")
             raise error(f"`{name}` must return a @T.prim_func, but returned {describe(function)}")
@@ -136,11 +147,9 @@ class _Lazy:
 
     def kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
         key = cache_key((args, kwargs))
-        if (kernel := self.kernels.get(key)) is None:
-            kernel = self.kernels.setdefault(
-                key, JITKernel(self.trace(args, kwargs), **self.options)
-            )
-        return kernel
+        if key not in self.kernels:
+            self.kernels.setdefault(key, JITKernel(self.trace(args, kwargs), **self.options))
+        return self.kernels[key]
 
     call = kernel
 
@@ -212,6 +221,3 @@ class _Eager:
                 named[name] if name in named else self.function.read_constant(given, values)
             )
         return values, tuple(sizes)
-
-
-_OMITTED = object()

@@ -87,10 +87,6 @@ def builder() -> _core.Builder:
     return current().builder
 
 
-def is_tracing() -> bool:
-    return _current.get() is not None
-
-
 @contextmanager
 def recording(trace: Trace | None) -> Iterator[None]:
     token = _current.set(trace)

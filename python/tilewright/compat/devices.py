@@ -165,32 +165,34 @@ def _imitate_cuda() -> None:
         shared_memory_per_multiprocessor=233472,
     )
     answers = {
+        "is_available": True,
         "device_count": 1,
         "current_device": 0,
         "memory_allocated": 0,
         "max_memory_allocated": 0,
+        "mem_get_info": (page * os.sysconf("SC_AVPHYS_PAGES"), properties.total_memory),
         "is_bf16_supported": True,
-        "is_current_stream_capturing": False,
         "current_stream": _Stream(),
         "default_stream": _Stream(),
+        "stream": _Stream(),
         "get_device_capability": (major, minor),
         "get_device_name": properties.name,
         "get_device_properties": properties,
     }
+    idle = "set_device init synchronize empty_cache manual_seed manual_seed_all"
+    idle += " set_per_process_memory_fraction reset_peak_memory_stats"
+    _answer(torch.cuda, answers | dict.fromkeys(idle.split()))
+    _answer(torch.cuda.nvtx, dict.fromkeys(["range_start", "range_end", "range_push", "range_pop"]))
+    _answer(torch.cuda.profiler, dict.fromkeys(["start", "stop"]))
+    torch.cuda.Stream, torch.cuda.Event = _Stream, _Event
+    torch.cuda.device = type("device", (_Stream,), {})
+
+
+def _answer(module: Any, answers: dict[str, Any]) -> None:
+    """Makes each named function give its answer to everyone but torch."""
+
+    def imitation(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: real(*args, **kwargs) if _called_by_torch() else answer
+
     for name, answer in answers.items():
-        setattr(torch.cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
-    for name in (
-        *("set_device", "init", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"),
-        *("set_per_process_memory_fraction", "reset_peak_memory_stats"),
-    ):
-        setattr(torch.cuda, name, _nothing)
-    for name in ("range_start", "range_end", "range_push", "range_pop"):
-        setattr(torch.cuda.nvtx, name, _nothing)
-    torch.cuda.profiler.start = torch.cuda.profiler.stop = _nothing
-    torch.cuda.is_available = lambda: not _called_by_torch()
-    torch.cuda.mem_get_info = lambda device=None: (
-        page * os.sysconf("SC_AVPHYS_PAGES"),
-        properties.total_memory,
-    )
-    torch.cuda.Stream = torch.cuda.stream = torch.cuda.device = _Stream
-    torch.cuda.Event = _Event
+        setattr(module, name, imitation(getattr(module, name), answer))
