@@ -1,6 +1,7 @@
 # make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
 # make test       the C++ and Python tests
-# make test-full  those, then the C++ tests built by g++ and under sanitizers, and `pip install .`
+# make test-full  those; the C++ tests built by g++ and under sanitizers; `pip install .`; and the
+#                 examples compiled by TileLang
 # make lint       formatters, linters, types and the folder check
 # make carry      everything that tools/gpu needs on another machine, in carry/
 
@@ -28,6 +29,7 @@ test-toolchains: setup
 	    && ctest --test-dir build/$$preset-tests --output-on-failure -j $(JOBS) || exit; \
 	done
 	tools/check-install
+	tools/check-dialect
 
 lint: build/dev/build.ninja
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -6,25 +6,12 @@ from pathlib import Path
 import pytest
 
 import tilewright
+from example_kernels import KERNELS
 from tilewright import targets
 from tilewright.compat.devices import DeviceMapping
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 OTHER_ARCHITECTURES = ("sm_86", "sm_89", "sm_100", "sm_120")
-
-# These GPUs have 99 KiB of shared memory for a block, which the default tiles exceed.
-SMALL_TILES = {
-    "dynamic_gemm": lambda m: m["matmul"].get_tir(block_n=128, stages=2),
-    "flash_attention": lambda m: m["flash_attention"].get_tir(1, 512, 2, 128, block_n=32),
-    "fp8_linear": lambda m: m["scaled_matmul"].get_tir(512, 1024, stages=2),
-    "fp8_linear-quantize": lambda m: m["quantize"].get_tir(1024),
-    "gemm": lambda m: m["linear_relu"].get_tir(512, 512, 512, block_n=128, stages=2),
-    "gemv": lambda m: m["gemv"].get_tir(512, 1024),
-    "int8_gemm": lambda m: m["int8_matmul"].get_tir(M=512, N=512, K=512, block_n=128, stages=2),
-    "rms_norm": lambda m: m["rms_norm"].get_tir(7168),
-    "sparse_attention": lambda m: m["sparse_attention"].get_tir(64, 64, block_h=16, block_n=16),
-    "split_k_gemm": lambda m: m["split_k_matmul"].get_tir(64, 256, 2048),
-}
 
 
 def load(name):
@@ -40,8 +27,12 @@ def test_example(target, name, capsys):
 
 
 @pytest.mark.parametrize("architecture", OTHER_ARCHITECTURES)
-@pytest.mark.parametrize("name", SMALL_TILES)
-def test_example_compiles_for_other_gpus(name, architecture):
-    function = SMALL_TILES[name](load(name.partition("-")[0]))
-    kernel = tilewright.compile(function, target=f"cuda:{architecture}")
-    assert kernel.report.cubin.startswith(b"\x7fELF")
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_example_compiles_for_other_gpus(kernel, architecture):
+    function = load(kernel.example)[kernel.name].get_tir(**kernel.sizes, **kernel.small_tiles)
+    compiled = tilewright.compile(function, target=f"cuda:{architecture}")
+    assert compiled.report.cubin.startswith(b"\x7fELF")
+
+
+def test_every_example_is_listed():
+    assert {kernel.example for kernel in KERNELS} == {example.stem for example in EXAMPLES}

@@ -110,8 +110,9 @@ def _arguments(names: list[str], at: ast.AST) -> ast.arguments:
 
 
 def _define(like: ast.FunctionDef, name: str, args: list[str], body: list[ast.stmt]) -> Any:
-    changed: dict[str, Any] = {"name": name, "args": _arguments(args, like), "body": body}
-    return ast.FunctionDef(**vars(like) | changed | {"decorator_list": [], "returns": None})
+    fields: dict[str, Any] = {**vars(like), "decorator_list": [], "returns": None}
+    fields.update(name=name, args=_arguments(args, like), body=body)
+    return ast.FunctionDef(**fields)
 
 
 def _read(name: str, at: ast.AST) -> ast.Name:
