@@ -33,7 +33,7 @@ Buffer make_buffer(std::string name, Type type, Scope scope, std::vector<Expr> s
 Buffer make_scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
                     const Loc& loc) {
   BufferNode node = *make_buffer(std::move(name), type, scope, to_exprs(shape), loc);
-  node.automatic = true;
+  node.ordering = Ordering::Always;
   return std::make_shared<BufferNode>(std::move(node));
 }
 

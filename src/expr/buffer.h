@@ -15,6 +15,22 @@ enum class Scope : uint8_t {
   Local,     ///< One for a thread.
 };
 
+/// What orders different threads' accesses to a buffer.
+enum class Ordering : uint8_t {
+  Implicit,  ///< Barriers that the compiler inserts, unless the program has turned them off.
+  Always,    ///< The same, whatever the program says: the compiler made this buffer.
+  Protocol,  ///< The code that uses it, as a ring does. It shares its bytes with nothing.
+};
+
+/// The layout that TMA and wgmma know. Each matrix of `rows` rows is cut into panels `width_bytes`
+/// wide, which are stored one after another, and the 16-byte pieces of each panel's rows are
+/// permuted so that a column covers all banks. Width 0 is plain row-major order.
+struct Panels {
+  int width_bytes = 0;
+  int64_t rows = 0;
+  int64_t row_bytes = 0;
+};
+
 struct BufferNode;
 /// Buffers are known by identity, never by name.
 using Buffer = std::shared_ptr<const BufferNode>;
@@ -26,9 +42,10 @@ struct BufferNode {
   std::vector<Expr> shape;    ///< Constants, except in global memory. Never empty.
   std::vector<Expr> strides;  ///< In elements. Row-major, except for a strided parameter.
   Loc loc = Loc::unknown();
-  Buffer base;             ///< Of a view: the buffer whose row-major bits it aliases.
-  bool automatic = false;  ///< The compiler made it, and so answers for its barriers.
-  int versions = 1;        ///< The extent of the first dimension, if a pipeline added that.
+  Buffer base;  ///< Of a view: the buffer whose row-major bits it aliases.
+  Ordering ordering = Ordering::Implicit;
+  Panels panels;
+  int versions = 1;  ///< The extent of the first dimension, if a pipeline added that.
 
   int rank() const { return static_cast<int>(shape.size()); }
   /// Shared or global: other threads can see it.

@@ -117,11 +117,11 @@ class Simplifier {
     return e->op == op ? atom(e) : read_linear(e);
   }
 
-  /// Overflow is undefined, but hashes lean on it. Their huge multipliers give them away, and such
-  /// sums are left to wrap as they would have.
+  /// Overflow is undefined, but hashes lean on it. Their huge odd multipliers give them away, and
+  /// such sums are left to wrap as they would have.
   bool may_wrap(const Linear& sum, Type type) const {
     const int64_t huge = int64_t{1} << (type == i32 ? 20 : 40);
-    const auto is_huge = [&](int64_t k) { return k >= huge || k <= -huge; };
+    const auto is_huge = [&](int64_t k) { return k % 2 != 0 && (k >= huge || k <= -huge); };
     if (!is_huge(sum.constant) &&
         std::ranges::none_of(sum.terms, [&](const Term& t) { return is_huge(t.coefficient); })) {
       return false;

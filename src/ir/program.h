@@ -74,7 +74,7 @@ struct Kernel {
   std::vector<Expr> scalars;
   std::vector<Placement> shared;
   int64_t shared_bytes = 0;
-  int min_blocks = 1;  ///< On one multiprocessor, which bounds the registers.
+  int min_blocks = 0;  ///< On one multiprocessor, which bounds the registers. 0 leaves it open.
   int cluster = 1;     ///< Blocks in a cluster, along x.
   bool cooperative = false;
   bool dependent = false;  ///< It may start before the previous kernel has ended.

@@ -9,6 +9,7 @@
 
 namespace tilewright {
 
+struct Layout;
 struct StmtNode;
 
 class Stmt {
@@ -59,6 +60,7 @@ Region whole(const Buffer& buffer);
 struct Let {
   Expr var;
   Expr value;
+  bool opaque = false;  ///< The value is never put in the variable's place.
 };
 
 /// Starts the life of a fragment or a local buffer, with undefined contents. Shared buffers need
@@ -128,6 +130,7 @@ struct Share {
   Block body;
   /// If it runs iterations of a `Parallel`, the row-major number of the first of them.
   Expr iteration;
+  bool async = false;  ///< Its copies to shared memory may be left to a later `CopyWait`.
 };
 
 /// How a `Parallel` that fills shared memory says that it has finished.
@@ -146,9 +149,21 @@ struct Parallel {
   Completion completion = Completion::InOrder;
   Expr barrier;
   bool allow_tma = true;
+  /// Which thread runs which iteration. Without one, lowering deals them out as it likes.
+  std::shared_ptr<const Layout> layout;
 };
 
 enum class WarpPolicy : uint8_t { Square, FullRow, FullCol };
+
+/// How the tensor cores do a gemm.
+struct GemmPlan {
+  enum Unit : uint8_t { None, Mma, Wgmma };
+  Unit unit = None;
+  int warps_m = 1;
+  int warps_n = 1;
+  int n = 8;             ///< Of one instruction.
+  bool promote = false;  ///< The products are summed apart, then added to the accumulator.
+};
 
 /// `c += op(a) * op(b)`, or `c = ...` if `clear`. Each region's matrix is its `axes(2)`.
 struct Gemm {
@@ -157,6 +172,7 @@ struct Gemm {
   bool transpose_b = false;
   Expr clear = false;
   WarpPolicy policy = WarpPolicy::Square;
+  GemmPlan plan;
   bool async = false;  ///< It closes a group and does not wait: a `GemmWait` must follow.
 
   int64_t m() const { return constant(c.extents[c.axes(2)[0]]); }

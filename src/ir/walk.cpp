@@ -1,6 +1,7 @@
 #include "ir/walk.h"
 
 #include <algorithm>
+#include <map>
 
 namespace tilewright {
 namespace {
@@ -103,25 +104,42 @@ Stmt map_exprs(const Stmt& stmt, FunctionRef<Expr(const Expr&)> replace) {
       stmt->kind);
 }
 
-Facts facts_inside(const Stmt& stmt, const Block& inner, const Facts& outer, const Expr& thread) {
-  Facts facts = outer;
+Place Place::inside(const Stmt& stmt, const Block& inner) const {
+  Place place = *this;
   if (const auto* branch = stmt.as<If>()) {
-    facts.assume(&inner == &branch->then_body ? branch->condition : !branch->condition);
+    place.facts.assume(&inner == &branch->then_body ? branch->condition : !branch->condition);
   } else if (const auto* loop = stmt.as<For>()) {
-    facts.add_range(loop->var, loop->extent);
+    place.facts.add_range(loop->var, loop->extent);
+    place.loops += loop->kind == LoopKind::Tiles ? 0 : 1;
+  } else if (stmt.as<While>() != nullptr) {
+    ++place.loops;
   } else if (const auto* parallel = stmt.as<Parallel>()) {
     for (size_t i = 0; i < parallel->vars.size(); ++i) {
-      facts.add_range(parallel->vars[i], parallel->extents[i]);
+      place.facts.add_range(parallel->vars[i], parallel->extents[i]);
     }
+    place.in_parallel = true;
   } else if (const auto* role = stmt.as<Role>()) {
-    facts.assume(thread >= role->threads.begin && thread < role->threads.end());
+    place.threads = role->threads;
+    place.facts.assume(thread >= role->threads.begin && thread < role->threads.end());
   }
-  return facts;
+  return place;
 }
 
-void learn(const Stmt& stmt, Facts& facts) {
+void Place::pass(const Stmt& stmt) {
   if (const auto* let = stmt.as<Let>()) facts.add_binding(let->var, let->value);
   if (is_call(stmt, Intrinsic::Assume)) facts.assume(stmt.as<Call>()->args[0]);
+}
+
+void walk(const Block& block, const Place& start,
+          FunctionRef<void(const Stmt&, const Place&)> visit) {
+  Place here = start;
+  for (const Stmt& stmt : block) {
+    visit(stmt, here);
+    for_each_block(stmt, [&](const Block& inner) {
+      if (!inner.empty()) walk(inner, here.inside(stmt, inner), visit);
+    });
+    here.pass(stmt);
+  }
 }
 
 void walk(const Stmt& stmt, FunctionRef<void(const Stmt&)> visit) {
@@ -186,17 +204,16 @@ Block rewrite(const Block& block, FunctionRef<Replacement(const Stmt&)> replace)
   return result;
 }
 
-Block rewrite(const Block& block, const Facts& facts, const Expr& thread,
-              FunctionRef<Replacement(const Stmt&, const Facts&)> replace) {
+Block rewrite(const Block& block, const Place& start,
+              FunctionRef<Replacement(const Stmt&, const Place&)> replace) {
   Block result;
-  Facts here = facts;
+  Place here = start;
   for (const Stmt& old : block) {
     const Stmt stmt = map_blocks(old, [&](const Block& inner) {
-      if (inner.empty()) return inner;
-      return rewrite(inner, facts_inside(old, inner, here, thread), thread, replace);
+      return inner.empty() ? inner : rewrite(inner, here.inside(old, inner), replace);
     });
     append(result, replace(stmt, here).value_or(Block{stmt}));
-    learn(stmt, here);
+    here.pass(stmt);
   }
   return result;
 }
@@ -228,6 +245,16 @@ Block replace_buffers(const Block& block, FunctionRef<Buffer(const Buffer&)> rep
     reduce.source = replace(reduce.source);
     reduce.result = replace(reduce.result);
     return Block{{reduce, stmt.loc()}};
+  });
+}
+
+Block replace_storage(const Block& block, const Buffer& old, const Buffer& other) {
+  std::map<Buffer, Buffer> views{{old, other}};
+  return replace_buffers(block, [&](const Buffer& buffer) {
+    if (storage(buffer) != old) return buffer;
+    Buffer& view = views[buffer];
+    if (!view) view = make_view(other, buffer->name, buffer->type, buffer->shape, buffer->loc);
+    return view;
   });
 }
 

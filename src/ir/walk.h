@@ -22,16 +22,30 @@ void for_each_block(const Stmt& stmt, FunctionRef<void(const Block&)> visit);
 void for_each_expr(const Stmt& stmt, FunctionRef<void(const Expr&)> visit);
 Stmt map_blocks(const Stmt& stmt, FunctionRef<Block(const Block&)> replace);
 Stmt map_exprs(const Stmt& stmt, FunctionRef<Expr(const Expr&)> replace);
-/// What is known in `inner`, one of the blocks of `stmt`.
-Facts facts_inside(const Stmt& stmt, const Block& inner, const Facts& outer, const Expr& thread);
-/// Adds what `stmt` tells the statements after it.
-void learn(const Stmt& stmt, Facts& facts);
+
+/// What holds where a statement stands.
+struct Place {
+  Facts facts;
+  Expr thread;
+  ThreadRange threads;
+  bool in_parallel = false;
+  int loops = 0;  ///< Around it, in the work of one block of the program's grid.
+
+  /// The thread's position among those that run here.
+  Expr rank() const { return thread - threads.begin; }
+  /// The place at the start of `inner`, one of the blocks of `stmt`.
+  Place inside(const Stmt& stmt, const Block& inner) const;
+  /// Moves on to the statement after `stmt`.
+  void pass(const Stmt& stmt);
+};
 
 // Whole trees.
 
 /// Outer statements come before the ones in them.
 void walk(const Stmt& stmt, FunctionRef<void(const Stmt&)> visit);
 void walk(const Block& block, FunctionRef<void(const Stmt&)> visit);
+void walk(const Block& block, const Place& start,
+          FunctionRef<void(const Stmt&, const Place&)> visit);
 bool any_stmt(const Block& block, FunctionRef<bool(const Stmt&)> test);
 template <class Kind>
 bool contains(const Block& block) {
@@ -48,14 +62,16 @@ bool uses(const Block& block, const Expr& var);
 using Replacement = std::optional<Block>;
 /// Inner statements are replaced first.
 Block rewrite(const Block& block, FunctionRef<Replacement(const Stmt&)> replace);
-/// The same, with what is known at each statement. `thread` is the kernel's thread index.
-Block rewrite(const Block& block, const Facts& facts, const Expr& thread,
-              FunctionRef<Replacement(const Stmt&, const Facts&)> replace);
+Block rewrite(const Block& block, const Place& start,
+              FunctionRef<Replacement(const Stmt&, const Place&)> replace);
 /// Passes every node of every expression through `replace`, operands first.
 Block rewrite_exprs(const Block& block, FunctionRef<Expr(const Expr&)> replace);
 Block substitute(const Block& block, const std::vector<Binding>& bindings);
 /// Puts `replace(buffer)`, which has the same shape, wherever a buffer is named.
 Block replace_buffers(const Block& block, FunctionRef<Buffer(const Buffer&)> replace);
+
+/// Puts `other`, which holds the same bits, in the place of a storage and under its views.
+Block replace_storage(const Block& block, const Buffer& old, const Buffer& other);
 
 // What statements touch.
 

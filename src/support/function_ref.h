@@ -14,10 +14,17 @@ template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:
   template <class F>
-  requires(!std::is_same_v<F, FunctionRef> && std::is_invocable_r_v<Result, const F&, Args...>)
-      FunctionRef(const F& callable)
+  requires(std::is_class_v<F> && !std::is_same_v<F, FunctionRef> &&
+           std::is_invocable_r_v<Result, const F&, Args...>) FunctionRef(const F& callable)
       : callable_(&callable), call_([](const void* f, Args... args) -> Result {
           return (*static_cast<const F*>(f))(std::forward<Args>(args)...);
+        }) {}
+
+  FunctionRef(Result (*function)(Args...))
+      : callable_(reinterpret_cast<const void*>(function)),
+        call_([](const void* f, Args... args) -> Result {
+          return reinterpret_cast<Result (*)(Args...)>(const_cast<void*>(f))(
+              std::forward<Args>(args)...);
         }) {}
 
   Result operator()(Args... args) const { return call_(callable_, std::forward<Args>(args)...); }

@@ -1,0 +1,277 @@
+#include "cuda/instructions.h"
+
+#include <array>
+
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+/// Text inside a `printf` format.
+std::string escaped(std::string_view text) {
+  std::string result;
+  for (const char c : text) {
+    const bool is_plain = c >= ' ' && c <= '~' && c != '"' && c != '\\' && c != '?';
+    result += is_plain ? std::string(c == '%' ? 2 : 1, c)
+                       : format("\\{:03o}", static_cast<unsigned char>(c));
+  }
+  return result;
+}
+
+class CallPrinter {
+ public:
+  CallPrinter(const Call& call, Values& values, Prelude& prelude,
+              const std::vector<std::string>& maps)
+      : call_(call), args_(call.args), values_(values), prelude_(prelude), maps_(maps) {}
+
+  std::string print() {
+    switch (call_.intrinsic) {
+      case Intrinsic::Assert:
+        return format("if (!({})) ::printf(\"assertion failed: {}\\n\"), ::__trap()",
+                      values_(args_[0]), escaped(call_.text));
+      case Intrinsic::Print: return print_values();
+      case Intrinsic::Exit: return "return";
+      case Intrinsic::Barrier:
+        return is_const(args_[1], 0) ? ptx("barrier.sync %0;", {word(0)})
+                                     : ptx("barrier.sync %0, %1;", {word(0), word(1)});
+      case Intrinsic::BarrierAny:
+        if (is_const(args_[1], 0)) return format("::__syncthreads_or({})", values_(args_[2]));
+        return function("barrier_any");
+      case Intrinsic::SyncWarp: return format("::__syncwarp({})", values_(args_[0]));
+      case Intrinsic::ShuffleIndex: return shuffle("");
+      case Intrinsic::ShuffleXor: return shuffle("_xor");
+      case Intrinsic::ShuffleUp: return shuffle("_up");
+      case Intrinsic::ShuffleDown: return shuffle("_down");
+      case Intrinsic::AtomicAdd: return ordered(atomic(Op::Add, "Add"));
+      case Intrinsic::AtomicMax: return ordered(atomic(Op::Max, "Max"));
+      case Intrinsic::AtomicMin: return ordered(atomic(Op::Min, "Min"));
+      case Intrinsic::AtomicAddVector: return atomic_vector();
+      case Intrinsic::BarrierInit:
+        return ptx("mbarrier.init.shared.b64 [%0], %1;", {word(0), word(1)});
+      case Intrinsic::BarrierArrive: return ptx("mbarrier.arrive.shared.b64 _, [%0];", {word(0)});
+      case Intrinsic::BarrierExpect:
+        return ptx("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", {word(0), word(1)});
+      case Intrinsic::BarrierWait: return function("barrier_wait");
+      case Intrinsic::FenceProxy: return ptx("fence.proxy.async.shared::cta;");
+      case Intrinsic::FenceBarrierInit: return ptx("fence.mbarrier_init.release.cluster;");
+      case Intrinsic::Elect: return function("elect");
+      case Intrinsic::GrowRegisters: return counted("setmaxnreg.inc.sync.aligned.u32");
+      case Intrinsic::ShrinkRegisters: return counted("setmaxnreg.dec.sync.aligned.u32");
+      case Intrinsic::Move: return move();
+      case Intrinsic::CopyAsync: return copy_async();
+      case Intrinsic::CopyCommit: return ptx("cp.async.commit_group;");
+      case Intrinsic::CopyWait: return counted("cp.async.wait_group");
+      case Intrinsic::CopyArrive:
+        return ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", {word(0)});
+      case Intrinsic::PrefetchMap: return ptx("prefetch.tensormap [%0];", {map()});
+      case Intrinsic::TmaLoad:
+        return tma(3,
+                   "shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%0, {{{}}}], [%2];");
+      case Intrinsic::TmaStore: return tma(2, "global.shared::cta.bulk_group [%0, {{{}}}], [%1];");
+      case Intrinsic::TmaCommit: return ptx("cp.async.bulk.commit_group;");
+      case Intrinsic::TmaWaitRead: return counted("cp.async.bulk.wait_group.read");
+      case Intrinsic::TmaWait: return counted("cp.async.bulk.wait_group");
+      case Intrinsic::LoadMatrix:
+      case Intrinsic::StoreMatrix: return matrix_move();
+      case Intrinsic::Mma: return mma();
+      case Intrinsic::Wgmma: return wgmma();
+      case Intrinsic::WgmmaFence: return ptx("wgmma.fence.sync.aligned;");
+      case Intrinsic::WgmmaCommit: return ptx("wgmma.commit_group.sync.aligned;");
+      case Intrinsic::WgmmaWait: return counted("wgmma.wait_group.sync.aligned");
+      case Intrinsic::PinRegisters:
+        return format("{}<{}>({})", prelude_.use("pin"), constant(args_[1]),
+                      values_.pointer(args_[0]));
+      case Intrinsic::Assume:
+      case Intrinsic::SyncThreads:
+      case Intrinsic::GemmWait: break;
+    }
+    internal_error(format("`{}` was not lowered", info(call_.intrinsic).name));
+  }
+
+ private:
+  static std::string joined(const std::vector<std::string>& items) {
+    std::string text;
+    for (const std::string& item : items) text += (text.empty() ? "" : ", ") + item;
+    return text;
+  }
+
+  /// `%first, ...`
+  static std::string placeholders(size_t first, size_t count) {
+    std::vector<std::string> items;
+    for (size_t i = first; i < first + count; ++i) items.push_back(format("%{}", i));
+    return joined(items);
+  }
+
+  static std::string ptx(std::string_view text, const std::vector<std::string>& inputs = {},
+                         const std::vector<std::string>& outputs = {}) {
+    return format(R"(asm volatile("{}" : {} : {} : "memory"))", text, joined(outputs),
+                  joined(inputs));
+  }
+
+  std::string word(size_t i) { return format("\"r\"({})", values_(args_[i])); }
+  std::string map() const { return format("\"l\"(&{})", maps_[constant(args_[0])]); }
+  std::string counted(std::string_view text) const {
+    return ptx(format("{} {};", text, constant(args_[0])));
+  }
+
+  std::string function(std::string_view name) {
+    std::vector<std::string> operands;
+    for (const Expr& arg : args_) operands.push_back(values_(arg));
+    return format("{}({})", prelude_.use(name), joined(operands));
+  }
+
+  std::string print_values() {
+    std::string text = escaped(call_.text);
+    std::string operands;
+    for (const Expr& arg : args_) {
+      const Type type = arg.type().is_float() ? f64 : (arg.type() == u64 ? u64 : i64);
+      text += type == f64 ? " %g" : (type == u64 ? " %llu" : " %lld");
+      operands += ", " + values_(cast(type, arg));
+    }
+    return format("::printf(\"{}\\n\"{})", text, operands);
+  }
+
+  std::string shuffle(std::string_view kind) {
+    const Type type = args_[0].type();
+    const std::string mask = values_(args_[3]);
+    const std::string value = values_(args_[0]);
+    const std::string lane = values_(args_[1]);
+    const std::string text =
+        format("::__shfl{}_sync({}, {}{}, {}, {})", kind, mask, type.total_bits() < 32 ? "+" : "",
+               value, lane, values_(args_[2]));
+    return type.total_bits() < 32 ? format("{}({})", c_type(type), text) : text;
+  }
+
+  std::string atomic(Op op, std::string_view name) {
+    const Type type = args_[0]->buffer->type;
+    const std::string cell = values_.pointer(args_[0]);
+    const std::string value = values_(args_[1]);
+    if (type.bits >= 32 && (op == Op::Add || type.is_integer())) {
+      if (type == i64 && op == Op::Add)
+        return format("i64(::atomicAdd((u64*){}, u64({})))", cell, value);
+      return format("::atomic{}({}, {})", name, cell, value);
+    }
+    const Type bits{Type::UInt, type.bits};
+    const Type wide = type.is_float() && type != f64 ? f32 : type;
+    const Expr old = make_var("old", bits);
+    const Expr operand = make_var("operand", type);
+    const std::string capture = values_.declare(operand);
+    const std::string parameter = values_.declare(old);
+    const Expr updated =
+        make_expr(op, wide, {cast(wide, reinterpret(type, old)), cast(wide, operand)});
+    return from_bits(type, format("{0}(({1}*){2}, [{3} = {4}]({1} {5}) -> {1} {{ return {6}; }})",
+                                  prelude_.use("update"), c_type(bits), cell, capture, value,
+                                  parameter, values_(reinterpret(bits, cast(type, updated)))));
+  }
+
+  std::string ordered(const std::string& atomic) const {
+    const auto order = static_cast<MemoryOrder>(constant(args_[2]));
+    if (order == MemoryOrder::Relaxed) return atomic;
+    return format("[&] {{ {}const auto tw_old = {}; {}return tw_old; }}()",
+                  order != MemoryOrder::Acquire ? "::__threadfence(); " : "", atomic,
+                  order != MemoryOrder::Release ? "::__threadfence(); " : "");
+  }
+
+  std::string atomic_vector() {
+    const Type type = args_[0]->buffer->type;
+    const int64_t words = constant(args_[2]) * type.bits / 32;
+    std::vector<std::string> inputs{format("\"l\"({})", values_.pointer(args_[0]))};
+    for (int i = 0; i < words; ++i)
+      inputs.push_back(format("\"r\"({})", values_.get_bits(args_[1], 32, i)));
+    const char* element = type == f32 ? "f32" : (type == f16 ? "f16x2" : "bf16x2");
+    const std::string operands = placeholders(1, words);
+    return ptx(format("red.global.add{}{}.{} [%0], {};", type == f32 ? "" : ".noftz",
+                      words > 1 ? format(".v{}", words) : "", element,
+                      words > 1 ? "{" + operands + "}" : operands),
+               inputs);
+  }
+
+  std::string move() {
+    const int bytes = static_cast<int>(constant(args_[2]));
+    const int unit = std::min(8 * bytes, 32);
+    const std::string type = bytes <= 4 ? format("u{}", unit) : format("uint{}", bytes / 4);
+    const bool loads = args_[1]->buffer->in_memory();
+    const std::string memory =
+        format("*({}{}*){}", loads ? "const " : "", type, values_.pointer(args_[loads ? 1 : 0]));
+    if (bytes <= 4)
+      return loads ? values_.set_bits(args_[0], unit, 0, memory)
+                   : format("{} = {}", memory, values_.get_bits(args_[1], unit, 0));
+    const std::string held = loads ? values_.fresh("words") : "";
+    std::vector<std::string> parts;
+    for (int i = 0; i < bytes / 4; ++i) {
+      parts.push_back(loads ? values_.set_bits(args_[0], 32, i, format("{}.{}", held, "xyzw"[i]))
+                            : values_.get_bits(args_[1], 32, i));
+    }
+    return loads ? format("const {} {} = {}; {}", type, held, memory, joined(parts))
+                 : format("{} = {}{{{}}}", memory, type, joined(parts));
+  }
+
+  std::string copy_async() {
+    const int64_t bytes = constant(args_[2]);
+    std::vector<std::string> inputs{word(0), format("\"l\"({})", values_.pointer(args_[1]))};
+    if (!is_const(args_[3], 1))
+      inputs.push_back(format("\"r\"({})", values_(select(args_[3], bytes, 0))));
+    return ptx(format("cp.async.{}.shared.global.L2::128B [%0], [%1], {}{};",
+                      bytes == 16 ? "cg" : "ca", bytes, inputs.size() > 2 ? ", %2" : ""),
+               inputs);
+  }
+
+  std::string tma(size_t first_coordinate, std::string_view rest) {
+    std::vector<std::string> inputs{map()};
+    for (size_t i = 1; i < args_.size(); ++i) inputs.push_back(word(i));
+    const size_t rank = args_.size() - first_coordinate;
+    return ptx(format("cp.async.bulk.tensor.{}d.{}", rank,
+                      format(fmt::runtime(rest), placeholders(first_coordinate, rank))),
+               inputs);
+  }
+
+  std::string matrix_move() {
+    const bool loads = call_.intrinsic == Intrinsic::LoadMatrix;
+    const int64_t count = constant(args_[2]);
+    std::vector<std::string> registers;
+    for (int i = 0; i < count; ++i)
+      registers.push_back(
+          format("\"{}r\"({})", loads ? "=" : "", values_.get_bits(args_[0], 32, i)));
+    const std::string form =
+        format("sync.aligned.m8n8.x{}{}.shared.b16", count, is_const(args_[3], 1) ? ".trans" : "");
+    if (loads)
+      return ptx(format("ldmatrix.{} {{{}}}, [%{}];", form, placeholders(0, count), count),
+                 {word(1)}, registers);
+    registers.push_back(word(1));
+    return ptx(format("stmatrix.{} [%{}], {{{}}};", form, count, placeholders(0, count)),
+               registers);
+  }
+
+  std::string mma() {
+    const std::string name = prelude_.mma(call_.matrix, values_.is_float_array(args_[0]));
+    return format(
+        "{}({})", name,
+        joined({values_.pointer(args_[0]), values_.pointer(args_[1]), values_.pointer(args_[2])}));
+  }
+
+  std::string wgmma() {
+    const bool a_in_registers = args_[1]->op == Op::Address;
+    const std::string name = prelude_.wgmma(call_.matrix, values_.is_float_array(args_[0]),
+                                            a_in_registers, is_const(args_[3], 0));
+    return format("{}({})", name,
+                  joined({values_.pointer(args_[0]),
+                          a_in_registers ? values_.pointer(args_[1]) : values_(args_[1]),
+                          values_(args_[2]), values_(args_[3])}));
+  }
+
+  const Call& call_;
+  const std::vector<Expr>& args_;
+  Values& values_;
+  Prelude& prelude_;
+
+  const std::vector<std::string>& maps_;
+};
+
+}  // namespace
+
+std::string print_call(const Call& call, Values& values, Prelude& prelude,
+                       const std::vector<std::string>& maps) {
+  return CallPrinter(call, values, prelude, maps).print();
+}
+
+}  // namespace tilewright

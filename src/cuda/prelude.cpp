@@ -1,0 +1,270 @@
+#include "cuda/prelude.h"
+
+#include <algorithm>
+#include <array>
+
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+struct Definition {
+  std::string_view name;
+  std::string_view text;
+  std::string_view needs;
+  int from_sm = 0;  ///< Of several with one name, the first that the GPU has is taken.
+};
+
+constexpr auto kDefinitions = std::to_array<Definition>({
+    {"TensorMap", "struct alignas(64) TensorMap { u64 opaque[16]; };"},
+    {"floor_div", R"(template <class T> DEVICE T floor_div(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+})"},
+    {"floor_mod", R"(template <class T> DEVICE T floor_mod(T a, T b) {
+  return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+})"},
+    {"get", R"(template <int BITS> DEVICE u32 get(const u32* words, int i) {
+  return words[u32(i) / (32 / BITS)] >> u32(i) % (32 / BITS) * BITS & ((1u << BITS) - 1);
+})"},
+    {"put", R"(template <int BITS> DEVICE void put(u32* words, int i, u32 value) {
+  const u32 shift = u32(i) % (32 / BITS) * BITS, mask = ((1u << BITS) - 1) << shift;
+  u32& word = words[u32(i) / (32 / BITS)];
+  word = (word & ~mask) | (value << shift & mask);
+})"},
+    {"get_wide", R"(DEVICE u64 get_wide(const u32* words, int i) {
+  return u64(words[2 * i + 1]) << 32 | words[2 * i];
+})"},
+    {"put_wide", R"(DEVICE void put_wide(u32* words, int i, u64 value) {
+  words[2 * i] = u32(value), words[2 * i + 1] = u32(value >> 32);
+})"},
+    {"load_nibble", R"(DEVICE u32 load_nibble(const void* bytes, i64 i) {
+  return static_cast<const u8*>(bytes)[i >> 1] >> (i & 1) * 4 & 15;
+})"},
+    {"store_nibble", R"(DEVICE void store_nibble(void* bytes, i64 i, u32 value) {
+  u8* byte = static_cast<u8*>(bytes) + (i >> 1);
+  const u32 skew = u64(byte) & 3, shift = skew * 8 + (i & 1) * 4;
+  atomicAnd((u32*)(byte - skew), ~(15u << shift));
+  atomicOr((u32*)(byte - skew), (value & 15) << shift);
+})"},
+    {"round_to_odd", R"(DEVICE float round_to_odd(double x) {
+  const float cut = __double2float_rz(x);
+  return cut == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
+})"},
+    {"narrow", R"(template <int SIGN, int FRACTION, int BIAS, u32 MOST> DEVICE u8 narrow(float x) {
+  const u32 bits = __float_as_uint(x), size = bits & 0x7fffffff, cut = 23 - FRACTION;
+  if (size > 0x7f800000) return (1u << SIGN) - 1;
+  const u32 code = size < (128u - BIAS) << 23
+      ? __float2uint_rn(fabsf(x) * float(1u << (BIAS - 1 + FRACTION)))
+      : (size - ((127u - BIAS) << 23) + (1u << (cut - 1)) - 1 + (size >> cut & 1)) >> cut;
+  return min(code, MOST) | bits >> 31 << SIGN;
+})"},
+    {"from_float16", R"(DEVICE float from_float16(u16 x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+})"},
+    {"from_bfloat16",
+     "DEVICE float from_bfloat16(u16 x) { return __uint_as_float(u32(x) << 16); }"},
+    {"from_float8_e4m3fn", R"(DEVICE float from_float8_e4m3fn(u8 x) {
+  u32 y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(u16(x))); return from_float16(y);
+})",
+     "from_float16", 89},
+    {"from_float8_e4m3fn", R"(DEVICE float from_float8_e4m3fn(u8 x) {
+  return from_float16((x & 127) == 127 ? 0x7fff : (x & 128) << 8 | (x & 127) << 7) * 256.0f;
+})",
+     "from_float16"},
+    {"from_float8_e5m2", "DEVICE float from_float8_e5m2(u8 x) { return from_float16(x << 8); }",
+     "from_float16"},
+    {"from_float8_e8m0fnu", R"(DEVICE float from_float8_e8m0fnu(u8 x) {
+  return __uint_as_float(x == 0 ? 0x400000 : x == 255 ? 0x7fffffff : u32(x) << 23);
+})"},
+    {"from_float4_e2m1fn", R"(DEVICE float from_float4_e2m1fn(u8 x) {
+  return __uint_as_float(u32(x & 8) << 28 | u32(x & 7) << 22) * __uint_as_float(253u << 23);
+})"},
+    {"to_float16", R"(DEVICE u16 to_float16(float x) {
+  u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+})"},
+    {"to_bfloat16", R"(DEVICE u16 to_bfloat16(float x) {
+  u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+})"},
+    {"to_float16x2", R"(DEVICE u32 to_float16x2(float low, float high) {
+  u32 y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
+})"},
+    {"to_bfloat16x2", R"(DEVICE u32 to_bfloat16x2(float low, float high) {
+  u32 y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
+})"},
+    {"to_float8_e4m3fnx2", R"(DEVICE u16 to_float8_e4m3fnx2(float low, float high) {
+  u16 y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low)); return y;
+})"},
+    {"to_float8_e5m2x2", R"(DEVICE u16 to_float8_e5m2x2(float low, float high) {
+  u16 y; asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low)); return y;
+})"},
+    {"to_float8_e4m3fn", "DEVICE u8 to_float8_e4m3fn(float x) { return to_float8_e4m3fnx2(x, 0); }",
+     "to_float8_e4m3fnx2", 89},
+    {"to_float8_e4m3fn", "DEVICE u8 to_float8_e4m3fn(float x) { return narrow<7, 3, 7, 0x7e>(x); }",
+     "narrow"},
+    {"to_float8_e5m2", "DEVICE u8 to_float8_e5m2(float x) { return to_float8_e5m2x2(x, 0); }",
+     "to_float8_e5m2x2", 89},
+    {"to_float8_e5m2", "DEVICE u8 to_float8_e5m2(float x) { return narrow<7, 2, 15, 0x7b>(x); }",
+     "narrow"},
+    {"to_float4_e2m1fn", "DEVICE u8 to_float4_e2m1fn(float x) { return narrow<3, 1, 1, 7>(x); }",
+     "narrow"},
+    {"to_float8_e8m0fnu", R"(DEVICE u8 to_float8_e8m0fnu(float x) {
+  const u32 size = __float_as_uint(x) & 0x7fffffff;
+  if (size < 0x800000) return size >= 0x600000;
+  return size > 0x7f800000 ? 255 : min((size + 0x400000) >> 23, 254u);
+})"},
+    {"fast_exp2",
+     R"(DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"fast_log2",
+     R"(DEVICE float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"fast_rcp",
+     R"(DEVICE float fast_rcp(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"fast_rsqrt",
+     R"(DEVICE float fast_rsqrt(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"fast_sqrt",
+     R"(DEVICE float fast_sqrt(float x) { asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"update", R"(template <class Bits, class F> DEVICE Bits update(Bits* cell, F change) {
+  Bits seen = *(volatile Bits*)cell, old;
+  do old = seen, seen = atomicCAS(cell, old, change(old)); while (seen != old);
+  return old;
+})"},
+    {"barrier_any", R"(DEVICE bool barrier_any(int id, int threads, bool condition) {
+  u32 any = condition;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "+r"(any) : "r"(id), "r"(threads) : "memory");
+  return any;
+})"},
+    {"elect", R"(DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+})"},
+    {"barrier_wait", R"(DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               :: "r"(barrier), "r"(parity) : "memory");
+})",
+     "", 90},
+    {"barrier_wait", R"(DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
+               :: "r"(barrier), "r"(parity) : "memory");
+})"},
+    {"pin", R"(DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+DEVICE void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+template <int N, class T> DEVICE void pin(T* registers) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(registers[i]);
+})"},
+});
+
+std::string_view ptx_name(Type type) {
+  if (type == f16) return "f16";
+  if (type == bf16) return "bf16";
+  if (type == tf32) return "tf32";
+  if (type == e4m3) return "e4m3";
+  if (type == e5m2) return "e5m2";
+  if (type == i8) return "s8";
+  if (type == u8) return "u8";
+  return type == i32 ? "s32" : "f32";
+}
+
+/// Numbers the operands of one `asm` statement.
+class Operands {
+ public:
+  /// `{%0, %1}` for the first elements of an array.
+  std::string array(std::string_view constraint, std::string_view name, int count) {
+    std::string text;
+    for (int i = 0; i < count; ++i)
+      text += (i == 0 ? "{" : ",") + one(constraint, format("{}[{}]", name, i));
+    return text + "}";
+  }
+  std::string one(std::string_view constraint, std::string_view value) {
+    std::string& list = constraint.size() > 1 ? outputs_ : inputs_;
+    list += format("{}\"{}\"({})", list.empty() ? "" : ", ", constraint, value);
+    return format("%{}", count_++);
+  }
+  std::string statement(std::string_view instruction) const {
+    return format("  asm volatile(\"{}\"\n    : {}\n    : {});", instruction, outputs_, inputs_);
+  }
+
+ private:
+  std::string outputs_;
+  std::string inputs_;
+  int count_ = 0;
+};
+
+}  // namespace
+
+std::string Prelude::define(const std::string& name, const std::string& text) {
+  if (std::ranges::find(names_, name) == names_.end()) {
+    names_.push_back(name);
+    text_ += text + "\n";
+  }
+  return "tw::" + name;
+}
+
+std::string Prelude::use(std::string_view name) {
+  const auto* found = std::ranges::find_if(
+      kDefinitions, [&](const Definition& d) { return d.name == name && d.from_sm <= gpu_.sm; });
+  if (found == kDefinitions.end()) internal_error(format("no device function `{}`", name));
+  if (!found->needs.empty()) use(found->needs);
+  return define(std::string(name), std::string(found->text));
+}
+
+std::string Prelude::mma(const MatrixForm& form, bool float_accumulator) {
+  const std::string_view sum = ptx_name(form.accumulator);
+  const std::string name = format("mma_{}_{}_{}{}", sum, ptx_name(form.a), ptx_name(form.b),
+                                  float_accumulator ? "" : "_bits");
+  Operands operands;
+  const std::string d =
+      operands.array(float_accumulator ? "+f" : "+r", "d", form.accumulator.bits / 8);
+  const std::string a = operands.array("r", "a", 4);
+  const std::string b = operands.array("r", "b", 2);
+  const std::string instruction =
+      format("mma.sync.aligned.m16n8k{}.row.col.{}.{}.{}.{} {}, {}, {}, {};", 256 / form.a.bits,
+             sum, ptx_name(form.a), ptx_name(form.b), sum, d, a, b, d);
+  return define(
+      name, format("template <class T> DEVICE void {}(T* d, const u32* a, const u32* b) {{\n{}\n}}",
+                   name, operands.statement(instruction)));
+}
+
+std::string Prelude::wgmma(const MatrixForm& form, bool float_accumulator, bool a_in_registers,
+                           bool overwrites) {
+  const std::string shape = format("m64n{}k{}.{}.{}.{}", form.n, 256 / form.a.bits,
+                                   ptx_name(form.accumulator), ptx_name(form.a), ptx_name(form.b));
+  std::string name = format(
+      "wgmma_{}_{}{}{}{}", shape, a_in_registers ? "r" : (form.a_mn_major ? "m" : "k"),
+      form.b_mn_major ? "n" : "k", overwrites ? "_first" : "", float_accumulator ? "" : "_bits");
+  std::ranges::replace(name, '.', '_');
+  Operands operands;
+  const std::string constraint =
+      std::string(overwrites ? "=" : "+") + (float_accumulator ? "f" : "r");
+  const std::string d = operands.array(constraint, "d", form.n * form.accumulator.bits / 64);
+  const std::string a = a_in_registers ? operands.array("r", "a", 4) : operands.one("l", "a");
+  const std::string b = operands.one("l", "b");
+  std::string flags = form.a.is_integer() ? "" : ", 1, 1";
+  if (form.a.bits == 16 && !a_in_registers) flags += form.a_mn_major ? ", 1" : ", 0";
+  if (form.a.bits == 16) flags += form.b_mn_major ? ", 1" : ", 0";
+  std::string instruction = format("wgmma.mma_async.sync.aligned.{} {}, {}, {}, {}{};", shape, d, a,
+                                   b, overwrites ? "0" : "p", flags);
+  if (!overwrites)
+    instruction = format("{{.reg .pred p; setp.ne.b32 p, {}, 0; {}}}",
+                         operands.one("r", "accumulate"), instruction);
+  return define(
+      name,
+      format("template <class T> DEVICE void {}(T* d, {} a, u64 b, int accumulate) {{\n{}\n}}",
+             name, a_in_registers ? "const u32*" : "u64", operands.statement(instruction)));
+}
+
+std::string Prelude::text() const {
+  return format(
+      R"(using i8 = signed char; using u8 = unsigned char; using i16 = short; using u16 = unsigned short;
+using u32 = unsigned; using i64 = long long; using u64 = unsigned long long;
+#define DEVICE __device__ __forceinline__
+
+namespace tw {{
+{}}}  // namespace tw
+)",
+      text_);
+}
+
+}  // namespace tilewright

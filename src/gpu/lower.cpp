@@ -1,0 +1,163 @@
+#include "gpu/lower.h"
+
+#include "gpu/lowering.h"
+#include "gpu/order_tiles.h"
+#include "gpu/pipelines.h"
+#include "gpu/plan_gemms.h"
+#include "gpu/shared_memory.h"
+#include "gpu/sink_waits.h"
+#include "gpu/vectorize.h"
+#include "ir/verify.h"
+#include "passes/addresses.h"
+#include "passes/arithmetic.h"
+#include "passes/finish.h"
+#include "passes/infer_layouts.h"
+#include "passes/insert_barriers.h"
+#include "passes/roles.h"
+#include "passes/simplify.h"
+#include "passes/tile_rewrites.h"
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+/// What a kernel may give up in order to fit shared memory.
+struct Thrift {
+  bool stage_epilogues = true;
+  int most_stages = INT32_MAX;
+};
+
+/// The place at the start of `kernel`, given what is known of the arguments.
+Place entry_of(const Kernel& kernel, const Facts& of_arguments) {
+  Place place{of_arguments, kernel.thread, {0, kernel.threads}};
+  place.facts.add_range(kernel.thread, kernel.threads);
+  place.facts.add_range(kernel.warp, (kernel.threads + kWarpSize - 1) / kWarpSize);
+  if (kernel.resident.defined()) place.facts.assume(kernel.resident > 0);
+  for (size_t i = 0; i < kernel.grid.size(); ++i)
+    place.facts.add_range(kernel.block[i], kernel.grid[i]);
+  return place;
+}
+
+int most_stages(const Block& body) {
+  int most = 1;
+  walk(body, [&](const Stmt& stmt) {
+    most = std::max(most, stmt.as<For>() != nullptr ? stmt.as<For>()->stages : 1);
+  });
+  return most;
+}
+
+Block limit_stages(const Block& body, int most, const Context& context) {
+  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+    if (stmt.as<For>() == nullptr || stmt.as<For>()->stages <= most) return std::nullopt;
+    For loop = *stmt.as<For>();
+    context.remark(stmt.loc(), format("shared memory holds {} of this pipeline's {} stages", most,
+                                      loop.stages));
+    loop.stages = most;
+    return Block{{std::move(loop), stmt.loc()}};
+  });
+}
+
+/// Everything up to the placing of shared memory, which may show that it must be done again.
+Kernel lower_and_place(Kernel kernel, Context& context, const Facts& of_arguments, Thrift thrift,
+                       const LowerOptions& options) {
+  const auto done = [&](std::string_view pass) {
+    if (options.verify) verify(kernel, pass);
+    if (options.observe) options.observe(pass, kernel);
+  };
+  const auto then = [&](std::string_view pass, Block body) {
+    kernel.body = std::move(body);
+    done(pass);
+  };
+  const auto tidy = [&] { then("simplify", remove_dead_code(simplify(kernel.body, context.top))); };
+  const Block& body = kernel.body;
+  FragmentLayouts layouts;
+
+  context.top = entry_of(kernel, of_arguments);
+  tidy();
+  then("find_roles", find_roles(limit_stages(body, thrift.most_stages, context), context));
+  then("forward_epilogues", forward_epilogues(body));
+  then("fold_clears", fold_clears(body));
+  then("isolate_reductions", isolate_reductions(body));
+  then("house_fragments", house_fragments(body, context, layouts));
+  then("plan_gemms", plan_gemms(body, context, layouts));
+  tidy();
+
+  const bool stages_epilogues = thrift.stage_epilogues && context.gpu.is_hopper() &&
+                                context.options.tma && contains<Gemm>(body);
+  const bool has_producer = wants_producer(body, find_streams(body, context), context);
+  order_tiles(kernel, has_producer && contains<Gemm>(body), context);
+  context.top = entry_of(kernel, of_arguments);
+  done("order_tiles");
+  if (has_producer) {
+    specialize_warps(kernel, find_streams(body, context),
+                     stages_epilogues ? 128 * kernel.threads : 0, context);
+    context.top = entry_of(kernel, of_arguments);
+    done("specialize_warps");
+  } else {
+    then("rotate_pipelines", rotate_pipelines(body, find_streams(body, context), context));
+  }
+  then("infer_layouts", infer_layouts(remove_dead_code(body), context, layouts));
+  then("sink_waits", sink_waits(body));
+
+  lower_collectives(kernel, context, layouts, stages_epilogues);
+  done("lower_collectives");
+  then("state_arithmetic", state_arithmetic(body, context.options.fast_math));
+  then("add_offsets", add_offsets(body));
+  tidy();
+  then("vectorize", vectorize(body, context));
+  tidy();
+  allocate_shared(kernel, context);
+  return kernel;
+}
+
+Kernel lower_kernel(const Kernel& tiled, Context context, const Facts& of_arguments,
+                    const LowerOptions& options) {
+  context.warp = tiled.warp;
+  context.threads = tiled.threads;
+  context.written = effects(tiled.body).writes;
+  const size_t earlier_remarks = context.remarks->size();
+  Kernel kernel;
+  for (Thrift thrift; true;) {
+    kernel = lower_and_place(tiled, context, of_arguments, thrift, options);
+    if (kernel.shared_bytes <= context.gpu.shared_bytes()) break;
+    const int stages = std::min(thrift.most_stages, most_stages(tiled.body));
+    const bool can_unstage = thrift.stage_epilogues && context.gpu.is_hopper();
+    if (!can_unstage && stages == 1) report_too_much_shared(kernel, context);
+    thrift = can_unstage ? Thrift{false, stages} : Thrift{true, std::min(stages - 1, 16)};
+    context.remarks->resize(earlier_remarks);
+  }
+  kernel.body = insert_barriers(kernel, context);
+  kernel.body = guard_accesses(kernel.body, context.top);
+  kernel.body = use_up_facts(choose_unrolling(kernel.body), context.top);
+  collect_arguments(kernel);
+  if (options.verify) verify(kernel, "finish");
+  if (options.observe) options.observe("finish", kernel);
+  return kernel;
+}
+
+}  // namespace
+
+Program lower_for_gpu(const Program& program, const LowerOptions& options) {
+  Program lowered = program;
+  Context context{.gpu = options.gpu, .options = program.options, .remarks = &lowered.remarks};
+  Facts of_arguments;
+  for (const Parameter& parameter : program.parameters) {
+    if (!parameter.read && !parameter.written) continue;
+    for (const Expr& extent : parameter.tensor->shape) of_arguments.assume(extent >= 0);
+  }
+  const std::vector<Guard> wishes = guards(program);
+  for (size_t i = 0; i < wishes.size(); ++i) {
+    if (i < options.failed_guards.size() && options.failed_guards[i]) {
+      context.misaligned.insert(wishes[i].tensor);
+    } else {
+      of_arguments.assume(wishes[i].condition);
+    }
+  }
+  for (const Requirement& requirement : program.requirements)
+    of_arguments.assume(requirement.condition);
+  for (Kernel& kernel : lowered.kernels)
+    kernel = lower_kernel(kernel, context, of_arguments, options);
+  return lowered;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,135 @@
+#include "gpu/lowering.h"
+#include "gpu/tma.h"
+#include "passes/ownership.h"
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+constexpr int64_t kLongestVector = 32;
+constexpr int64_t kMostUnrolledSteps = 48;
+constexpr int64_t kMostDealt = int64_t{1} << 24;
+
+bool writes_registers(const Block& body) {
+  return std::ranges::any_of(effects(body).writes,
+                             [](const Buffer& b) { return b->scope == Scope::Fragment; });
+}
+
+/// All replicas keep their registers up to date, but only the first is seen from outside.
+Block once_among_replicas(const Block& body, const Expr& is_first) {
+  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+    const auto* store = stmt.as<Store>();
+    if (store != nullptr ? !store->target->buffer->in_memory() : !is_call(stmt, Intrinsic::Print))
+      return std::nullopt;
+    return Block{{If{is_first, {stmt}}, stmt.loc()}};
+  });
+}
+
+/// Threads take turns along the flat index. This needs no constant extent.
+Block run_strided(const Parallel& loop, const Place& place, const Loc& loc) {
+  const Grain grain = grain_of(loop);
+  int64_t vector = grain.axis + 1 == std::ssize(loop.vars) ? std::max<int64_t>(grain.vector, 1) : 1;
+  while (!place.facts.proves_multiple(loop.extents.back(), vector)) vector /= 2;
+  std::vector<Expr> extents = loop.extents;
+  extents.back() = extents.back() / vector;
+  Expr total = make_int(i64, 1);
+  for (const Expr& extent : extents) total = total * max(extent, 0);
+  total = place.facts.simplify(total);
+  if (place.facts.bounds(total).high < INT32_MAX - kMaxThreads || extents.size() == 1)
+    total = cast(extents[0].type(), total);
+
+  const Expr step = make_var("step", total.type());
+  const Expr lane = make_var("lane");
+  const Expr position = step * place.threads.count + place.rank();
+  std::vector<Expr> index = unflatten(position, extents);
+  index.back() = index.back() * vector + lane;
+  std::vector<Binding> bindings;
+  for (size_t i = 0; i < index.size(); ++i) bindings.push_back({loop.vars[i], index[i]});
+  const Stmt lanes(For{lane, vector, substitute(loop.body, bindings), LoopKind::Vectorized}, loc);
+  const Stmt live(If{position < total, {{Share{{lanes}, position * vector}, loc}}}, loc);
+  return {{For{step, (total + (place.threads.count - 1)) / place.threads.count, {live}}, loc}};
+}
+
+Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, const Loc& loc) {
+  const auto size = product(loop.extents).as_int();
+  if (!loop.layout && (!size || *size <= 0 || *size > kMostDealt))
+    return run_strided(loop, place, loc);
+  Layout layout;
+  if (loop.layout) {
+    layout = *loop.layout;
+  } else {
+    std::vector<int64_t> extents;
+    for (const Expr& extent : loop.extents) extents.push_back(constant(extent));
+    const Grain grain = grain_of(loop);
+    layout = deal_layout(extents, place.threads.count, std::max<int64_t>(grain.vector, 1),
+                         grain.axis, false);
+    std::erase_if(layout.threads, [](const Digit& digit) { return digit.axis == Digit::kReplica; });
+  }
+  Expr takes_part = place.rank() < layout.thread_count();
+  Parallel work = loop;
+  if (layout.replicas() > 1 && writes_registers(loop.body)) {
+    work.body = once_among_replicas(loop.body, layout.is_first_replica(place.rank()));
+  } else {
+    takes_part = takes_part && layout.is_first_replica(place.rank());
+  }
+  return {{If{takes_part, run_slots(work, layout, 0, layout.slots(), place, lowering, loc)}, loc}};
+}
+
+/// One thread stores a shared tile, and waits until the tile may change again.
+Block store_by_tma(const TmaCopy& copy, const Place& place, Lowering& lowering, const Loc& loc) {
+  Block issue = copy.issue({}, lowering.tensor_maps(), loc);
+  issue.push_back(make_call(Intrinsic::TmaCommit, {}, loc));
+  issue.push_back(
+      make_call(place.loops > 0 ? Intrinsic::TmaWait : Intrinsic::TmaWaitRead, {0}, loc));
+  return {{If{place.rank() < kWarpSize, in_one_lane(std::move(issue), loc)}, loc}};
+}
+
+}  // namespace
+
+Block run_slots(const Parallel& loop, const Layout& layout, const Expr& first, int64_t count,
+                const Place& place, Lowering& lowering, const Loc& loc) {
+  if (auto moves = move_matrices(loop, layout, first, count, place, lowering, loc)) return *moves;
+  const int64_t vector = std::min(layout.vector_length(), kLongestVector);
+  const Expr step = make_var("step");
+  const Expr lane = make_var("lane");
+  const Iteration iteration =
+      iteration_at(loop, layout, place.rank(), first + step * vector + lane);
+  const Block body{
+      {If{iteration.is_real, substitute(lowering.in_registers(loop.body), iteration.bindings)},
+       loc}};
+  const Expr number =
+      substitute(substitute(flatten(loop.vars, loop.extents), iteration.bindings), {{lane, 0}});
+  const Stmt lanes(For{lane, vector, body, LoopKind::Vectorized}, loc);
+  const bool unrolls = loop.layout || count / vector <= kMostUnrolledSteps;
+  return {{For{step,
+               count / vector,
+               {{Share{{lanes}, number}, loc}},
+               unrolls ? LoopKind::Unrolled : LoopKind::Serial},
+           loc}};
+}
+
+Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  const Loc& loc = stmt.loc();
+  const Context& context = lowering.context();
+  if (loop.completion == Completion::Barrier) {
+    const std::optional<TmaCopy> copy = as_tma_copy(stmt, context, place.facts);
+    TILE_CHECK(copy.has_value());
+    return {{Share{copy->issue(loop.barrier, lowering.tensor_maps(), loc)}, loc}};
+  }
+  if (auto staged = store_by_warps(stmt, place, lowering)) return *staged;
+  if (place.threads.whole(kWarpSize) && context.options.implicit_barriers) {
+    const std::optional<TmaCopy> copy = as_tma_copy(stmt, context, place.facts);
+    // For a small tile, the fence and the wait cost more than the threads' own stores.
+    if (copy && copy->stores && copy->bytes >= int64_t{64} * place.threads.count &&
+        lowering.is_only_access(copy->map.tensor) &&
+        storage(copy->shared->buffer)->ordering != Ordering::Protocol) {
+      return {{Share{store_by_tma(*copy, place, lowering, loc)}, loc}};
+    }
+  }
+  return {
+      {Share{run_dealt(loop, place, lowering, loc), {}, loop.completion == Completion::CopyGroup},
+       loc}};
+}
+
+}  // namespace tilewright

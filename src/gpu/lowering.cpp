@@ -1,0 +1,89 @@
+#include "gpu/lowering.h"
+
+namespace tilewright {
+
+Lowering::Lowering(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+                   bool stage_epilogues)
+    : kernel_(kernel), context_(context), layouts_(layouts), stage_epilogues_(stage_epilogues) {
+  for (const Access& access : accesses(kernel.body)) ++accesses_[storage(access.buffer())];
+}
+
+Buffer Lowering::registers(const Buffer& fragment) {
+  if (const auto found = registers_.find(fragment); found != registers_.end()) return found->second;
+  const std::vector<Expr> shape{layout(fragment).slots()};
+  Buffer local;
+  if (!fragment->base) {
+    local = make_buffer(fragment->name, fragment->type, Scope::Local, shape, fragment->loc);
+  } else {
+    local = registers(fragment->base);
+    if (local->type != fragment->type)
+      local = make_view(local, fragment->name, fragment->type, shape, fragment->loc);
+  }
+  return registers_[fragment] = local;
+}
+
+Expr Lowering::in_registers(const Expr& access) {
+  const Layout& of = layout(access->buffer);
+  const Expr slot = of.slot_of(of.from_index(indices(access), access->buffer->shape));
+  return make_expr(access->op, access->type, {slot}, registers(access->buffer));
+}
+
+Block Lowering::in_registers(const Block& block) {
+  return rewrite_exprs(block, [&](const Expr& e) {
+    return is_access(e) && e->buffer->scope == Scope::Fragment ? in_registers(e) : e;
+  });
+}
+
+Buffer Lowering::staging(Type type, int width_bytes, const Loc& loc) {
+  const int warps = context_.threads / kWarpSize;
+  Buffer& bytes = staging_[width_bytes];
+  if (!bytes) {
+    BufferNode node = *make_scratch("staging", u8, Scope::Shared, {warps, 2, 16, width_bytes}, loc);
+    node.ordering = Ordering::Protocol;
+    node.panels = {width_bytes, 16, width_bytes};
+    bytes = std::make_shared<BufferNode>(std::move(node));
+  }
+  return make_view(bytes, "staging", type, {warps, 2, 16, width_bytes / type.bytes()}, loc);
+}
+
+Block in_one_lane(Block body, const Loc& loc) {
+  const Expr elected = make_var("elected", boolean);
+  return {make_call(Intrinsic::Elect, {}, loc, elected), {If{elected, std::move(body)}, loc}};
+}
+
+void lower_collectives(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+                       bool stage_epilogues) {
+  Lowering lowering(kernel, context, layouts, stage_epilogues);
+  const int asked_for = kernel.threads == context.threads ? 0 : context.threads;
+  Block body =
+      rewrite(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
+        const Loc& loc = stmt.loc();
+        if (stmt.as<Parallel>() != nullptr) return lower_parallel(stmt, place, lowering);
+        if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, place, lowering, loc);
+        if (const auto* reduce = stmt.as<Reduce>())
+          return lower_reduce(*reduce, place, lowering, loc);
+        if (is_call(stmt, Intrinsic::GemmWait))
+          return lower_gemm_wait(*stmt.as<Call>(), lowering, loc);
+        if (is_call(stmt, Intrinsic::SyncThreads))
+          return Block{make_call(Intrinsic::Barrier, {0, asked_for}, loc)};
+        const auto* allocate = stmt.as<Allocate>();
+        if (allocate == nullptr || allocate->buffer->scope != Scope::Fragment) return std::nullopt;
+        if (!layouts.contains(allocate->buffer)) return Block{};
+        return Block{{Allocate{lowering.registers(allocate->buffer)}, loc}};
+      });
+  kernel.body = lowering.in_registers(body);
+  // Shared memory must outlive the stores that read it.
+  if (lowering.has_staging()) {
+    const Stmt drain = make_call(Intrinsic::TmaWaitRead, {0}, kernel.loc);
+    const auto* consumers = kernel.body.back().as<Role>();
+    if (asked_for == 0 || consumers == nullptr) {
+      kernel.body.push_back(drain);
+    } else {
+      Role role = *consumers;
+      role.body.push_back(drain);
+      kernel.body.back() = {std::move(role), kernel.loc};
+    }
+  }
+}
+
+}  // namespace tilewright

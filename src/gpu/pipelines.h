@@ -1,0 +1,23 @@
+// Running loads ahead. A ring is several copies of some shared buffers, which loads fill in turn
+// while the rest of the kernel works on earlier ones. It has two lowerings.
+#pragma once
+
+#include "gpu/prefetch.h"
+
+namespace tilewright {
+
+/// Whether the kernel gains from a producer of its own, and can have one.
+bool wants_producer(const Block& body, const std::vector<Stream>& streams, const Context& context);
+
+/// Moves the loads of `streams` to threads after the program's own, which replay as much of the
+/// control flow as they need. Each ring has a pair of mbarriers for each slot: `full` and `empty`.
+/// Sets the kernel's threads and register budgets. `extra_bytes` is the shared memory that later
+/// passes are expected to add.
+void specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
+                      const Context& context);
+
+/// Rotates each pipelined loop, so that a trip starts the asynchronous copies of a later one.
+Block rotate_pipelines(const Block& body, const std::vector<Stream>& streams,
+                       const Context& context);
+
+}  // namespace tilewright

@@ -1,0 +1,332 @@
+#include "gpu/plan_gemms.h"
+
+#include <numeric>
+
+#include "layout/panels.h"
+#include "support/check.h"
+#include "support/integers.h"
+#include "target/tensor_cores.h"
+
+namespace tilewright {
+namespace {
+
+bool is_fp8(Type type) { return type == e4m3 || type == e5m2; }
+Type multiplied_as(Type stored) { return stored == f32 ? tf32 : stored; }
+
+/// The type to which mma.sync's operands are converted, if there is one that loses nothing.
+std::optional<Type> mma_type(Type a, Type b, Gpu gpu) {
+  const auto widened = [&](Type type) {
+    if (type.bits == 4 && type.is_integer()) return i8;
+    const bool is_native = is_fp8(type) && a == b && gpu.has_fp8_mma();
+    return (is_fp8(type) && !is_native) || type == e2m1 ? f16 : multiplied_as(type);
+  };
+  const Type x = widened(a);
+  const Type y = widened(b);
+  const auto is_operand = [](Type t) {
+    return t == f16 || t == bf16 || t == tf32 || is_fp8(t) || t == i8 || t == u8;
+  };
+  if (!is_operand(x) || !is_operand(y)) return std::nullopt;
+  if (x == y) return x;
+  return x.is_float() || y.is_float() ? std::optional(tf32) : std::nullopt;
+}
+
+/// The type in which the tensor cores sum.
+Type sum_type(Type operand, Type wanted) {
+  if (operand.is_integer()) return i32;
+  return operand == f16 && wanted == f16 ? f16 : f32;
+}
+
+Stmt loop_2d(int64_t rows, int64_t columns, FunctionRef<Stmt(const Expr&, const Expr&)> body) {
+  const Expr i = make_var("i");
+  const Expr j = make_var("j");
+  Stmt inner = body(i, j);
+  const Loc loc = inner.loc();
+  return {Parallel{{i, j}, {rows, columns}, {std::move(inner)}}, loc};
+}
+
+class Planner {
+ public:
+  Planner(const Block& body, const Context& context, FragmentLayouts& pinned)
+      : context_(context), pinned_(pinned) {
+    // Whole rows in a warp let an accumulator be reduced by shuffles, and feed the next gemm.
+    prefers_rows_ = any_stmt(body, [](const Stmt& stmt) {
+      const auto* gemm = stmt.as<Gemm>();
+      return stmt.as<Reduce>() != nullptr || (gemm != nullptr && !gemm->a.buffer()->in_memory());
+    });
+  }
+
+  Block plan(Gemm gemm, const Place& place, const Loc& loc) {
+    const Type a = gemm.a.buffer()->type;
+    const Type b = gemm.b.buffer()->type;
+    const std::optional<Type> type = mma_type(a, b, context_.gpu);
+    if (!type || gemm.c.buffer()->type == f64 || place.threads.begin % kWarpSize != 0 ||
+        place.threads.count < kWarpSize) {
+      context_.remark(loc,
+                      format("this gemm of {} and {} on {} threads does not use the tensor cores",
+                             a.name(), b.name(), place.threads.count));
+      return {by_scalars(gemm, loc)};
+    }
+    const auto earlier = plans_.find(storage(gemm.c.buffer()));
+    const GemmPlan* given = earlier == plans_.end() ? nullptr : &earlier->second;
+    const std::optional<GemmPlan> wgmma = plan_wgmma(gemm, place, given);
+    gemm.plan =
+        wgmma ? *wgmma
+              : (given != nullptr ? *given : split_for_mma(gemm, place.threads.count / kWarpSize));
+    if (!wgmma) gemm.plan = {GemmPlan::Mma, gemm.plan.warps_m, gemm.plan.warps_n};
+    if (!wgmma && context_.gpu.is_hopper() && context_.options.wgmma) {
+      context_.remark(
+          loc,
+          "this gemm uses mma.sync: wgmma needs whole warpgroups, 64 rows, 32 bytes of K, "
+          "B in shared memory, and K contiguous unless the type has 16 bits");
+    }
+
+    Block before;
+    Block after;
+    const Gemm original = gemm;
+    const Type sum = sum_type(*type, gemm.c.buffer()->type);
+    const Layout layout = accumulator_layout(gemm.m(), gemm.n(), gemm.plan);
+    if (!pin(gemm.c, sum, layout)) {
+      const Buffer product = fresh(gemm.c.buffer()->name + "_sum", sum, layout, before, loc);
+      gemm.c = whole(product);
+      gemm.clear = true;
+      after.push_back(loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
+        const Expr old = load_of(original.c_at(i, j));
+        const Expr term = make_load(product, {i, j});
+        return make_store(old, select(original.clear, term, old + term), loc);
+      }));
+    }
+    plans_.try_emplace(storage(gemm.c.buffer()), gemm.plan);
+    append(before, wgmma ? for_wgmma(gemm, place.facts, loc) : for_mma(gemm, *type, loc));
+    append(before, after);
+    return before;
+  }
+
+  const std::map<Buffer, Panels>& panels() const { return panels_; }
+
+ private:
+  static Stmt by_scalars(const Gemm& gemm, const Loc& loc) {
+    return loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
+      const Expr k = make_var("k");
+      const Expr c = load_of(gemm.c_at(i, j));
+      const Type wide = c.type().is_float() && c.type() != f64 ? f32 : c.type();
+      const Buffer total = make_scratch("total", wide, Scope::Local, {1}, loc);
+      const Expr sum = make_load(total, {0});
+      const Expr term = cast(wide, load_of(gemm.a_at(i, k))) * cast(wide, load_of(gemm.b_at(k, j)));
+      return Stmt(If{true,
+                     {{Allocate{total}, loc},
+                      make_store(sum, select(gemm.clear, make_zero(c.type()), c), loc),
+                      {For{k, gemm.k(), {make_store(sum, sum + term, loc)}}, loc},
+                      make_store(c, sum, loc)}},
+                  loc);
+    });
+  }
+
+  bool pin(const Region& region, Type type, const Layout& layout) {
+    const Buffer& buffer = region.buffer();
+    if (buffer->scope != Scope::Fragment || !region.is_whole() ||
+        multiplied_as(buffer->type) != multiplied_as(type))
+      return false;
+    return pinned_.try_emplace(storage(buffer), layout).first->second == layout;
+  }
+
+  Buffer fresh(const std::string& name, Type type, const Layout& layout, Block& into,
+               const Loc& loc) {
+    Buffer fragment = make_scratch(name, type, Scope::Fragment, layout.shape, loc);
+    pinned_[fragment] = layout;
+    into.emplace_back(Allocate{fragment}, loc);
+    return fragment;
+  }
+
+  GemmPlan split_for_mma(const Gemm& gemm, int warps) const {
+    GemmPlan best;
+    std::tuple<int64_t, int64_t, int> least{INT64_MAX, 0, 0};
+    for (int down = 1; down <= warps; ++down) {
+      for (int across = 1; down * across <= warps; ++across) {
+        const int64_t rows = pieces(gemm.m(), int64_t{16} * down);
+        const int64_t columns = pieces(gemm.n(), int64_t{8} * across);
+        const bool by_rows = prefers_rows_ || gemm.policy == WarpPolicy::FullRow;
+        const std::tuple cost{rows * columns, by_rows ? across : 2 * rows + columns, down * across};
+        if (cost < least) {
+          least = cost;
+          best = {GemmPlan::Mma, down, across};
+        }
+      }
+    }
+    return best;
+  }
+
+  /// The panels in which wgmma could read `region`, `piece` elements of M or N at a time.
+  std::optional<Panels> panels_to_read(const Region& region, bool mn_major, int64_t piece,
+                                       const Facts& facts) const {
+    const Buffer& view = region.buffer();
+    const int last = view->rank() - 1;
+    const int bytes = view->type.bytes();
+    if (view->scope != Scope::Shared || region.axes(2) != std::vector{last - 1, last} ||
+        (mn_major && bytes != 2) || !facts.proves_multiple(region.corner->args[last - 1], 8)) {
+      return std::nullopt;
+    }
+    const auto known = panels_.find(storage(view));
+    for (int width = known == panels_.end() ? 128 : known->second.width_bytes; width >= 32;
+         width /= 2) {
+      const Panels panels = panels_for(*view, width);
+      const int unit = (mn_major ? panels.width_bytes : 32) / bytes;
+      if (panels.width_bytes == 0) break;
+      if (known != panels_.end() &&
+          (panels.rows != known->second.rows || panels.row_bytes != known->second.row_bytes))
+        break;
+      if (facts.proves_multiple(region.corner->args[last], unit) &&
+          (!mn_major || piece % unit == 0))
+        return panels;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<GemmPlan> plan_wgmma(const Gemm& gemm, const Place& place, const GemmPlan* given) {
+    const Type a = multiplied_as(gemm.a.buffer()->type);
+    const Type b = multiplied_as(gemm.b.buffer()->type);
+    const bool has_form = (a == b && (a == f16 || a == bf16 || a == tf32 || a == i8 || a == u8)) ||
+                          (is_fp8(a) && is_fp8(b));
+    if (!context_.gpu.is_hopper() || !context_.options.wgmma || !has_form ||
+        gemm.k() % k_step(a) != 0 || gemm.m() % 64 != 0 || gemm.n() % 8 != 0 ||
+        place.threads.begin % kWarpgroupSize != 0) {
+      return std::nullopt;
+    }
+    // Every warpgroup reads its part of B for each 64 rows, so wide parts are the cheap ones.
+    const int groups = place.threads.count / kWarpgroupSize;
+    GemmPlan plan{GemmPlan::Wgmma, 0, 0};
+    for (int down = groups; down >= 1; --down) {
+      for (int across = groups / down; across >= 1; --across) {
+        const bool agrees =
+            given == nullptr || (given->warps_m == 4 * down && given->warps_n == across);
+        if (agrees && gemm.m() / 64 % down == 0 && gemm.n() / 8 % across == 0 &&
+            4 * down * across > plan.warps_m * plan.warps_n) {
+          plan = {GemmPlan::Wgmma, 4 * down, across};
+        }
+      }
+    }
+    if (plan.warps_m == 0) return std::nullopt;
+    // FP8 sums keep only 14 bits on Hopper, so they must not run on from one gemm to the next.
+    plan.promote = is_fp8(a) && !is_const(gemm.clear, 1);
+    const int64_t width = gemm.n() / plan.warps_n;
+    for (plan.n = plan.promote ? 128 : 256;
+         width % plan.n != 0 || (a.is_integer() && plan.n > 24 && plan.n % 16 != 0);) {
+      plan.n -= 8;
+    }
+    const auto b_panels = panels_to_read(gemm.b, !gemm.transpose_b, plan.n, place.facts);
+    if (!b_panels) return std::nullopt;
+    panels_[storage(gemm.b.buffer())] = *b_panels;
+    return plan;
+  }
+
+  /// Makes A a fragment in the tensor cores' layout, padded to whole instructions.
+  Region a_in_registers(const Gemm& gemm, Type type, Block& into, const Loc& loc) {
+    const int64_t depth = round_up(gemm.k(), k_step(type));
+    const Layout layout = a_layout(gemm.m(), depth, type, gemm.plan);
+    if (!gemm.transpose_a && depth == gemm.k() && gemm.a.buffer()->rank() == 2 &&
+        pin(gemm.a, type, layout))
+      return gemm.a;
+    const Buffer operand = fresh(gemm.a.buffer()->name + "_operand", type, layout, into, loc);
+    into.push_back(loop_2d(gemm.m(), depth, [&](const Expr& i, const Expr& k) {
+      return make_store(make_address(operand, {i, k}),
+                        select(k < gemm.k(), cast(type, load_of(gemm.a_at(i, k))), make_zero(type)),
+                        loc);
+    }));
+    return whole(operand);
+  }
+
+  Block for_wgmma(Gemm gemm, const Facts& facts, const Loc& loc) {
+    Block block;
+    if (const auto panels = panels_to_read(gemm.a, gemm.transpose_a, 64, facts)) {
+      panels_[storage(gemm.a.buffer())] = *panels;
+    } else {
+      gemm.a = a_in_registers(gemm, gemm.a.buffer()->type, block, loc);
+      gemm.transpose_a = false;
+    }
+    block.emplace_back(std::move(gemm), loc);
+    return block;
+  }
+
+  /// One instruction's depth at a time: load both operands, then multiply.
+  Block for_mma(const Gemm& gemm, Type type, const Loc& loc) {
+    Block block;
+    const Stmt zero = loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
+      return make_store(gemm.c_at(i, j), make_zero(gemm.c.buffer()->type), loc);
+    });
+    block.emplace_back(If{gemm.clear, {zero}}, loc);
+    const int64_t depth = k_step(type);
+    const Expr step = make_var("step");
+    Block body;
+    const auto load = [&](const Region& source, const Layout& layout,
+                          FunctionRef<Expr(const Expr&, const Expr&)> at) {
+      const Buffer operand = fresh(source.buffer()->name + "_operand", type, layout, body, loc);
+      body.push_back(loop_2d(layout.shape[0], depth, [&](const Expr& row, const Expr& column) {
+        const Expr k = step * depth + column;
+        return make_store(make_address(operand, {row, column}),
+                          select(k < gemm.k(), cast(type, load_of(at(row, k))), make_zero(type)),
+                          loc);
+      }));
+      return whole(operand);
+    };
+    Gemm one{.c = gemm.c, .transpose_b = true, .plan = gemm.plan};
+    if (gemm.a.buffer()->in_memory()) {
+      one.a = load(gemm.a, a_layout(gemm.m(), depth, type, gemm.plan),
+                   [&](const Expr& m, const Expr& k) { return gemm.a_at(m, k); });
+    } else {
+      one.a = {make_address(a_in_registers(gemm, type, block, loc).buffer(), {0, step * depth}),
+               {gemm.m(), depth}};
+    }
+    one.b = load(gemm.b, b_layout(gemm.n(), type, gemm.plan),
+                 [&](const Expr& n, const Expr& k) { return gemm.b_at(k, n); });
+    body.emplace_back(std::move(one), loc);
+    block.emplace_back(For{step, pieces(gemm.k(), depth), std::move(body), LoopKind::Unrolled},
+                       loc);
+    return block;
+  }
+
+  const Context& context_;
+  FragmentLayouts& pinned_;
+  bool prefers_rows_;
+  std::map<Buffer, GemmPlan> plans_;  ///< By accumulator.
+  std::map<Buffer, Panels> panels_;
+};
+
+/// The shared buffers whose columns some parallel loop walks with neighbouring threads.
+std::set<Buffer> read_across_rows(const Block& body) {
+  std::set<Buffer> found;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<Parallel>();
+    if (loop == nullptr) return;
+    for (const Access& access : accesses(loop->body)) {
+      const auto index = indices(access.element);
+      if (index.size() > 1 && uses(index[index.size() - 2], loop->vars.back()))
+        found.insert(storage(access.buffer()));
+    }
+  });
+  return found;
+}
+
+}  // namespace
+
+Block plan_gemms(const Block& original, const Context& context, FragmentLayouts& pinned) {
+  Planner planner(original, context, pinned);
+  Block body =
+      rewrite(original, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
+        const auto* gemm = stmt.as<Gemm>();
+        if (gemm == nullptr) return std::nullopt;
+        return planner.plan(*gemm, place, stmt.loc());
+      });
+  // The tensor cores' layouts put 8 rows in a warp, so with a gemm any tile may be read that way.
+  const bool has_gemm = contains<Gemm>(body);
+  const std::set<Buffer> transposed = read_across_rows(body);
+  for (const Buffer& buffer : storages(body)) {
+    if (buffer->scope != Scope::Shared || (!has_gemm && !transposed.contains(buffer))) continue;
+    const auto required = planner.panels().find(buffer);
+    BufferNode node = *buffer;
+    node.panels = required != planner.panels().end() ? required->second : panels_for(node);
+    if (node.panels.width_bytes != 0)
+      body = replace_storage(body, buffer, std::make_shared<BufferNode>(node));
+  }
+  return body;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,225 @@
+#include "gpu/prefetch.h"
+
+#include "gpu/tma.h"
+#include "passes/tile_rewrites.h"
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+/// The element that every iteration stores to, whichever way its branches go.
+std::optional<Expr> always_stored(const Block& body) {
+  for (const Stmt& stmt : body) {
+    if (const auto* store = stmt.as<Store>()) return store->target;
+    const auto* branch = stmt.as<If>();
+    if (branch == nullptr) continue;
+    const auto one = always_stored(branch->then_body);
+    const auto other = always_stored(branch->else_body);
+    if (one && other && same(*one, *other)) return one;
+  }
+  return std::nullopt;
+}
+
+/// Whether `stmt` is a parallel loop that writes nothing but `buffer`, and reads global memory.
+bool fills_from_global(const Stmt& stmt, const Buffer& buffer) {
+  if (stmt.as<Parallel>() == nullptr) return false;
+  const Effects touched = effects({stmt});
+  return touched.writes == std::set{buffer} && !touched.reads.contains(buffer) &&
+         std::ranges::any_of(touched.reads,
+                             [](const Buffer& b) { return b->scope == Scope::Global; });
+}
+
+class StreamFinder {
+ public:
+  StreamFinder(const Buffer& buffer, const Dependence& unknown)
+      : buffer_(buffer), unknown_(unknown) {}
+
+  std::optional<Stream> run(const Block& body, const Place& top) {
+    if (!scan(body, top, nullptr) || episodes_.empty()) return std::nullopt;
+    // An element that an episode leaves alone would keep an earlier episode's value.
+    const auto is_whole = [&](const Episode& episode) {
+      return coverage(episode) == Coverage::Whole;
+    };
+    if (!std::ranges::all_of(episodes_, is_whole) &&
+        (episodes_.size() > 1 || coverage(episodes_[0]) == Coverage::Varying)) {
+      return std::nullopt;
+    }
+    return Stream{buffer_, std::move(episodes_)};
+  }
+
+ private:
+  enum class Coverage : uint8_t { Whole, Fixed, Varying };
+
+  Coverage coverage(const Episode& episode) const {
+    Coverage result = Coverage::Fixed;
+    for (const size_t position : episode.loads) {
+      const Parallel& loop = *(*episode.block)[position].as<Parallel>();
+      const std::optional<Expr> target = always_stored(loop.body);
+      if (target && covers(loop, *target)) return Coverage::Whole;
+      const std::optional<Region> box = target ? as_box(loop, *target, {}) : std::nullopt;
+      const auto is_fixed = [](const Expr& index) { return index.as_int().has_value(); };
+      const auto strays = [&](const Access& a) { return a.writes && !same(a.element, *target); };
+      if (!box || !std::ranges::all_of(box->corner->args, is_fixed) ||
+          std::ranges::any_of(accesses(loop.body), strays))
+        result = Coverage::Varying;
+    }
+    return result;
+  }
+
+  bool is_load(const Stmt& stmt) const {
+    if (!fills_from_global(stmt, buffer_) || contains<Call>({stmt}) || contains<Jump>({stmt}))
+      return false;
+    // Its own variables are the one thing in it that may differ between threads.
+    const Parallel& loop = *stmt.as<Parallel>();
+    std::set<const ExprNode*> own;
+    for (const Expr& var : loop.vars) own.insert(var.get());
+    return !any_stmt({stmt}, [&](const Stmt& inner) {
+      if (const auto* let = inner.as<Let>()) own.insert(let->var.get());
+      if (const auto* serial = inner.as<For>()) own.insert(serial->var.get());
+      bool found = false;
+      for_each_expr(inner, [&](const Expr& e) {
+        found = found || any_node(e, [&](const Expr& node) {
+                  if (node->op == Op::Load) return unknown_.of(node->buffer);
+                  return node->op == Op::Var && !own.contains(node.get()) && unknown_.of(node);
+                });
+      });
+      return found;
+    });
+  }
+
+  bool scan(const Block& block, Place place, const For* pipeline) {
+    std::optional<Episode> open;
+    const auto close = [&] {
+      if (!open) return true;
+      const auto start = block.begin() + static_cast<ptrdiff_t>(open->loads.front());
+      const auto end = block.begin() + static_cast<ptrdiff_t>(open->last_use) + 1;
+      episodes_.push_back(*std::exchange(open, std::nullopt));
+      return episodes_.back().first_use > episodes_.back().loads.back() && !jumps_out({start, end});
+    };
+    for (size_t i = 0; i < block.size(); place.pass(block[i++])) {
+      const Stmt& stmt = block[i];
+      const Effects touched = effects({stmt});
+      if (!touched.touches(buffer_)) continue;
+      if (is_load(stmt)) {
+        if (open && open->first_use != 0 && !close()) return false;
+        if (!open) open = Episode{&block, {}, 0, 0, pipeline};
+        open->loads.push_back(i);
+        open->last_use = i;
+        open->place = place;
+      } else if (!touched.writes.contains(buffer_)) {
+        if (!open) return false;
+        if (open->first_use == 0) open->first_use = i;
+        open->last_use = i;
+      } else if (!close() || !scan_inside(stmt, place, pipeline)) {
+        return false;
+      }
+    }
+    return close();
+  }
+
+  bool scan_inside(const Stmt& stmt, const Place& place, const For* pipeline) {
+    const auto* loop = stmt.as<For>();
+    if ((loop == nullptr && stmt.as<If>() == nullptr && stmt.as<While>() == nullptr) ||
+        unknown_.steers(stmt))
+      return false;
+    if (loop != nullptr && loop->kind == LoopKind::Pipelined) pipeline = loop;
+    bool ok = true;
+    for_each_own_access(stmt,
+                        [&](const Access& access) { ok &= storage(access.buffer()) != buffer_; });
+    for_each_block(stmt, [&](const Block& inner) {
+      ok = ok && scan(inner, place.inside(stmt, inner), pipeline);
+    });
+    return ok;
+  }
+
+  const Buffer& buffer_;
+  const Dependence& unknown_;
+  std::vector<Episode> episodes_;
+};
+
+}  // namespace
+
+Dependence unforeseeable(const Block& body, const Context& context) {
+  return {body, context.top.thread, [&](const Buffer& buffer) {
+            return buffer->scope != Scope::Local && !context.is_constant(buffer);
+          }};
+}
+
+int Stream::stages() const {
+  int most = 1;
+  for (const Episode& episode : episodes)
+    most = std::max(most, episode.pipeline != nullptr ? episode.pipeline->stages : 1);
+  return most;
+}
+
+bool Stream::is_pipelined() const {
+  return std::ranges::any_of(episodes,
+                             [](const Episode& episode) { return episode.pipeline != nullptr; });
+}
+
+std::vector<Stream> find_streams(const Block& body, const Context& context) {
+  const Dependence unknown = unforeseeable(body, context);
+  std::vector<Stream> streams;
+  for (const Buffer& buffer : storages(body)) {
+    if (buffer->scope != Scope::Shared) continue;
+    if (auto stream = StreamFinder(buffer, unknown).run(body, context.top)) {
+      streams.push_back(std::move(*stream));
+      continue;
+    }
+    walk(body, [&](const Stmt& stmt) {
+      const auto* loop = stmt.as<For>();
+      if (loop == nullptr || loop->stages < 2) return;
+      for (const Stmt& inner : loop->body) {
+        if (!fills_from_global(inner, buffer)) continue;
+        context.remark(
+            inner.loc(),
+            format("`{}` is not loaded ahead: the load depends on what the kernel computes, "
+                   "or the tile is also written elsewhere or outlives the trip",
+                   buffer->name));
+      }
+    });
+  }
+  return streams;
+}
+
+Versions::Versions(const Buffer& buffer, int count, Ordering ordering) : original_(buffer) {
+  BufferNode node = *buffer;
+  node.shape.insert(node.shape.begin(), count);
+  node.strides = row_major_strides(node.shape);
+  node.ordering = ordering;
+  node.versions = count;
+  versioned_[buffer] = std::make_shared<BufferNode>(std::move(node));
+}
+
+Buffer Versions::versioned(const Buffer& buffer) {
+  Buffer& result = versioned_[buffer];
+  if (!result) {
+    const Buffer& all = versioned_.at(original_);
+    std::vector<Expr> shape = buffer->shape;
+    shape.insert(shape.begin(), all->shape.front());
+    result = make_view(all, buffer->name, buffer->type, std::move(shape), buffer->loc);
+  }
+  return result;
+}
+
+Stmt Versions::apply(const Stmt& stmt, const Expr& slot) {
+  const Block indexed = rewrite_exprs({stmt}, [&](const Expr& e) {
+    if (!is_access(e) || storage(e->buffer) != original_) return e;
+    std::vector<Expr> index = e->args;
+    index.insert(index.begin(), slot);
+    return make_expr(e->op, e->type, std::move(index), versioned(e->buffer));
+  });
+  return rewrite(indexed,
+                 [](const Stmt& inner) -> Replacement {
+                   if (inner.as<Gemm>() == nullptr) return std::nullopt;
+                   Gemm gemm = *inner.as<Gemm>();
+                   for (Region* region : {&gemm.a, &gemm.b}) {
+                     if (region->extents.size() < region->corner->args.size())
+                       region->extents.insert(region->extents.begin(), 1);
+                   }
+                   return Block{{std::move(gemm), inner.loc()}};
+                 })
+      .front();
+}
+
+}  // namespace tilewright

@@ -1,0 +1,128 @@
+#include "gpu/shared_memory.h"
+
+#include "support/check.h"
+#include "support/integers.h"
+
+namespace tilewright {
+namespace {
+
+/// In the order of the kernel's statements.
+struct Life {
+  Buffer buffer;
+  int first = INT32_MAX;
+  int last = 0;
+
+  void cover(int from, int to) {
+    first = std::min(first, from);
+    last = std::max(last, to);
+  }
+};
+
+class Lives {
+ public:
+  Lives(const Kernel& kernel, const Context& context) : context_(context) {
+    for (const Buffer& buffer : storages(kernel.body)) {
+      if (buffer->scope == Scope::Shared) add(buffer);
+    }
+    scan(kernel.body);
+  }
+
+  std::vector<Life> all;
+
+ private:
+  void add(const Buffer& buffer) {
+    const bool is_ordered =
+        buffer->ordering == Ordering::Always ||
+        (buffer->ordering == Ordering::Implicit && context_.options.implicit_barriers);
+    all.push_back({buffer});
+    if (!is_ordered) all.back().cover(0, INT32_MAX);
+  }
+
+  void scan(const Block& block) {
+    for (const Stmt& stmt : block) {
+      const int start = ++clock_;
+      const auto* loop = stmt.as<For>();
+      const auto* role = stmt.as<Role>();
+      if (!is_collective(stmt)) for_each_block(stmt, [&](const Block& inner) { scan(inner); });
+      // A value may cross a loop's back edge, but not from one block of the grid to the next.
+      const bool repeats =
+          stmt.as<While>() != nullptr || (loop != nullptr && loop->kind != LoopKind::Tiles);
+      const bool is_concurrent = role != nullptr && !role->threads.contains({0, context_.threads});
+      const auto touch = [&](const Access& access) {
+        const auto life = std::ranges::find(all, storage(access.buffer()), &Life::buffer);
+        if (life == all.end()) return;
+        if (is_concurrent) life->cover(0, INT32_MAX);
+        life->cover(start, clock_);
+      };
+      if (repeats || is_concurrent || is_collective(stmt)) {
+        for (const Access& access : accesses({stmt})) touch(access);
+      } else {
+        for_each_own_access(stmt, touch);
+      }
+    }
+  }
+
+  const Context& context_;
+  int clock_ = 0;
+};
+
+int64_t alignment(const Buffer& buffer) {
+  // A swizzle repeats every 8 rows, and TMA wants 128 bytes.
+  if (buffer->panels.width_bytes != 0) return int64_t{8} * buffer->panels.width_bytes;
+  return 128;
+}
+
+/// Largest first, each at the lowest free offset. Gives the total.
+int64_t place(const std::vector<Life>& lives, bool reuse, std::vector<Placement>& placements) {
+  int64_t total = 0;
+  for (const Life& life : lives) {
+    int64_t offset = 0;
+    for (size_t i = 0; i < placements.size();) {
+      const int64_t end = placements[i].offset_bytes + lives[i].buffer->bytes();
+      const bool together = !reuse || (lives[i].first <= life.last && life.first <= lives[i].last);
+      const bool collides =
+          together && offset < end && placements[i].offset_bytes < offset + life.buffer->bytes();
+      if (collides) offset = round_up(end, alignment(life.buffer));
+      i = collides ? 0 : i + 1;
+    }
+    placements.push_back({life.buffer, offset});
+    total = std::max(total, round_up(offset + life.buffer->bytes(), 16));
+  }
+  return total;
+}
+
+}  // namespace
+
+void allocate_shared(Kernel& kernel, const Context& context) {
+  std::vector<Life> lives = Lives(kernel, context).all;
+  std::ranges::stable_sort(lives, std::greater(), [](const Life& life) {
+    return std::pair(alignment(life.buffer), life.buffer->bytes());
+  });
+  const auto blocks = [&](int64_t bytes) {
+    return std::min<int64_t>((context.gpu.shared_bytes() + 1024) / (bytes + 1024),
+                             2048 / kernel.threads);
+  };
+  std::vector<Placement> reusing;
+  const int64_t least = place(lives, true, reusing);
+  kernel.shared.clear();
+  kernel.shared_bytes = place(lives, false, kernel.shared);
+  if (blocks(least) > blocks(kernel.shared_bytes) || blocks(least) == 0) {
+    kernel.shared = std::move(reusing);
+    kernel.shared_bytes = least;
+  }
+}
+
+void report_too_much_shared(const Kernel& kernel, const Context& context) {
+  CompileError error(
+      kernel.loc, format("the kernel needs {} bytes of shared memory, but sm_{} gives a block {}",
+                         kernel.shared_bytes, context.gpu.sm, context.gpu.shared_bytes()));
+  for (const Placement& placement : kernel.shared) {
+    const BufferNode& buffer = *placement.buffer;
+    const std::string stages = buffer.versions > 1 ? format(", in {} stages", buffer.versions) : "";
+    error = std::move(error).note(
+        buffer.loc, format("`{}` takes {} bytes{}", buffer.name, buffer.bytes(), stages));
+  }
+  throw std::move(error).hint("use smaller tiles");
+}
+
+}  // namespace tilewright

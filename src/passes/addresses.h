@@ -1,0 +1,18 @@
+// From logical indices to offsets and guards.
+#pragma once
+
+#include "ir/walk.h"
+
+namespace tilewright {
+
+/// Gives every access its offset. A global one has 64 bits unless the tensor is known to be small.
+Block add_offsets(const Block& body);
+
+/// Whether each index of `access` is within its dimension.
+Expr in_bounds(const Expr& access);
+
+/// Makes a load out of a global buffer's bounds give zero, and a store or an atomic do nothing.
+/// Guards that the facts prove are left out. Vector moves and asynchronous copies bring their own.
+Block guard_accesses(const Block& body, const Place& start);
+
+}  // namespace tilewright

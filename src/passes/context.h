@@ -1,0 +1,40 @@
+// What a pass may know about the kernel that it works on, besides the body.
+#pragma once
+
+#include <algorithm>
+#include <map>
+
+#include "ir/program.h"
+#include "ir/walk.h"
+#include "layout/layout.h"
+#include "target/gpu.h"
+
+namespace tilewright {
+
+struct Context {
+  Gpu gpu;
+  Options options;
+  Place top;                    ///< The start of the body.
+  Expr warp;                    ///< `top.thread / 32`
+  int threads = 0;              ///< How many the program asked for. A producer's come after them.
+  std::set<Buffer> misaligned;  ///< The tensors that may not start on 16 bytes.
+  std::set<Buffer> written;     ///< The storages that this kernel stores to.
+  std::vector<Remark>* remarks = nullptr;
+
+  bool is_aligned(const Buffer& buffer) const { return !misaligned.contains(storage(buffer)); }
+  /// Whether a load from it gives the same value at any time and in any thread.
+  bool is_constant(const Buffer& buffer) const {
+    return buffer->scope == Scope::Global && !written.contains(storage(buffer));
+  }
+  void remark(const Loc& loc, std::string message) const {
+    const auto repeats = [&](const Remark& r) {
+      return r.loc.line == loc.line && r.message == message;
+    };
+    if (std::ranges::none_of(*remarks, repeats)) remarks->push_back({loc, std::move(message)});
+  }
+};
+
+/// By storage.
+using FragmentLayouts = std::map<Buffer, Layout>;
+
+}  // namespace tilewright

@@ -1,0 +1,20 @@
+// The last touches before a kernel is printed or simulated.
+#pragma once
+
+#include "ir/program.h"
+#include "ir/walk.h"
+
+namespace tilewright {
+
+/// A private array stays in registers only if its indices are constant, so loops that index one
+/// are unrolled. The other loops around tensor-core instructions are kept rolled, since each copy
+/// of one costs tens of milliseconds to compile.
+Block choose_unrolling(const Block& body);
+
+/// Uses the hardware's truncating division where it is known to agree, and drops the assumptions.
+Block use_up_facts(const Block& body, const Place& start);
+
+/// Fills in the tensors and scalars that the kernel takes.
+void collect_arguments(Kernel& kernel);
+
+}  // namespace tilewright

@@ -1,0 +1,268 @@
+#include "passes/infer_layouts.h"
+
+#include "layout/panels.h"
+#include "passes/ownership.h"
+#include "passes/tile_rewrites.h"
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+struct Use {
+  Expr element;
+  bool writes;
+  Facts facts;
+
+  const Buffer& fragment() const { return storage(element->buffer); }
+};
+
+/// A parallel loop that touches fragments.
+struct Site {
+  Stmt stmt;
+  int threads;
+  std::vector<Use> uses;
+  const Reduce* feeds = nullptr;  ///< It fills this reduction's source, so it must keep its axes.
+  std::optional<Layout> layout;
+
+  const Parallel& loop() const { return *stmt.as<Parallel>(); }
+  int64_t size() const { return constant(product(loop().extents)); }
+};
+
+/// Whether several threads may run one iteration: they must all compute the same.
+bool is_repeatable(const Parallel& loop) {
+  std::set<Buffer> own;
+  walk(loop.body, [&](const Stmt& stmt) {
+    if (const auto* allocate = stmt.as<Allocate>()) own.insert(allocate->buffer);
+  });
+  const Effects touched = effects(loop.body);
+  const bool feeds_back = std::ranges::any_of(touched.writes, [&](const Buffer& b) {
+    return b->in_memory() ? touched.reads.contains(b)
+                          : b->scope == Scope::Local && !own.contains(b);
+  });
+  return !feeds_back;
+}
+
+class Inference {
+ public:
+  Inference(const Block& body, const Context& context, FragmentLayouts& layouts)
+      : context_(context), layouts_(layouts) {
+    walk(body, context.top, [&](const Stmt& stmt, const Place& place) { collect(stmt, place); });
+    while (Site* site = next()) decide(*site);
+  }
+
+  /// Gives a loop its layout, and passes through shared memory the fragments that do not fit it.
+  Block repair(const Block& block) {
+    Block result;
+    for (const Stmt& stmt : block) {
+      const auto site =
+          std::ranges::find(sites_, stmt.get(), [](const Site& s) { return s.stmt.get(); });
+      if (site == sites_.end()) {
+        result.push_back(map_blocks(stmt, [&](const Block& inner) { return repair(inner); }));
+      } else {
+        append(result, repair(*site));
+      }
+    }
+    return result;
+  }
+
+ private:
+  void collect(const Stmt& stmt, const Place& place) {
+    if (const auto* reduce = stmt.as<Reduce>()) {
+      sites_.back().feeds = reduce;
+      unreduced_.insert(reduce->result);
+    }
+    if (stmt.as<Parallel>() == nullptr) return;
+    Site site{stmt, place.threads.count};
+    walk({stmt}, place, [&](const Stmt& inner, const Place& at) {
+      for_each_own_access(inner, [&](const Access& access) {
+        if (access.buffer()->scope != Scope::Fragment) return;
+        const auto seen = std::ranges::find_if(site.uses, [&](const Use& use) {
+          return same(use.element, address_of(access.element));
+        });
+        if (seen == site.uses.end())
+          site.uses.push_back({address_of(access.element), access.writes, at.facts});
+        else
+          seen->writes |= access.writes;
+      });
+    });
+    std::ranges::stable_sort(site.uses, std::greater(), &Use::writes);
+    if (!site.uses.empty()) sites_.push_back(std::move(site));
+  }
+
+  bool can_follow(const Site& site) const {
+    return std::ranges::any_of(site.uses, [&](const Use& use) {
+      const auto reaches = [&](size_t i) {
+        return uses(use.element, site.loop().vars[i]) || is_const(site.loop().extents[i], 1);
+      };
+      bool all = layouts_.contains(use.fragment()) && use.fragment()->elements() >= site.size();
+      for (size_t i = 0; all && i < site.loop().vars.size(); ++i) all = reaches(i);
+      return all;
+    });
+  }
+
+  /// Layouts spread from what is fixed, and from large loops to small ones.
+  Site* next() {
+    Site* best = nullptr;
+    std::tuple<bool, bool, int64_t, bool> best_rank;
+    for (Site& site : sites_) {
+      if (site.layout) continue;
+      const bool ready = std::ranges::none_of(
+          site.uses, [&](const Use& use) { return unreduced_.contains(use.fragment()); });
+      const std::tuple rank{ready, can_follow(site), site.size(), site.feeds != nullptr};
+      if (best == nullptr || rank > best_rank) {
+        best = &site;
+        best_rank = rank;
+      }
+    }
+    return best;
+  }
+
+  /// The fragments that would have to pass through shared memory.
+  std::vector<Buffer> misfits(const Site& site, const Layout& layout) const {
+    std::vector<Buffer> found;
+    const auto add = [&](const Buffer& fragment) {
+      if (std::ranges::find(found, fragment) == found.end()) found.push_back(fragment);
+    };
+    bool runs_once = layout.replicas() > 1 && !is_repeatable(site.loop());
+    for (const Use& use : site.uses) {
+      const auto known = layouts_.find(use.fragment());
+      if (known == layouts_.end()) continue;
+      // A store must reach every copy of the element.
+      const bool fits = (!use.writes || known->second.replicas() == layout.replicas()) &&
+                        holds_all(site.loop(), layout, use.element, known->second, use.facts);
+      if (!fits) add(use.fragment());
+    }
+    for (const Use& use : site.uses) {
+      runs_once |= use.writes && layout.replicas() > 1 &&
+                   std::ranges::find(found, use.fragment()) != found.end();
+    }
+    for (const Use& use : site.uses) {
+      if (use.writes && runs_once) add(use.fragment());
+    }
+    return found;
+  }
+
+  Layout seed(const Site& site) const {
+    const Parallel& loop = site.loop();
+    Grain grain = grain_of(loop);
+    // The loops that will follow this one may be the ones that touch memory.
+    for (const Site& other : sites_) {
+      if (grain.vector == 0 && !other.layout && other.size() == site.size()) {
+        grain.vector = grain_of(other.loop()).vector;
+      }
+    }
+    std::vector<int64_t> extents;
+    for (const Expr& extent : loop.extents) extents.push_back(constant(extent));
+    const bool broadcasts = std::ranges::any_of(sites_, [&](const Site& other) {
+      return other.size() == site.size() &&
+             (other.feeds != nullptr || std::ranges::any_of(other.uses, [&](const Use& use) {
+                return use.fragment()->elements() != site.size();
+              }));
+    });
+    Layout layout = deal_layout(extents, site.threads, grain.vector == 0 ? 4 : grain.vector,
+                                grain.axis, broadcasts);
+    if (!is_repeatable(loop)) {
+      std::erase_if(layout.threads,
+                    [](const Digit& digit) { return digit.axis == Digit::kReplica; });
+    }
+    return layout;
+  }
+
+  void decide(Site& site) {
+    int64_t least = INT64_MAX;
+    const auto consider = [&](const std::optional<Layout>& layout) {
+      if (!layout || layout->thread_count() > site.threads) return;
+      if (site.feeds != nullptr && layout->shape != site.feeds->source->extents()) return;
+      int64_t cost = 0;
+      for (const Buffer& fragment : misfits(site, *layout)) cost += fragment->bytes() + 1024;
+      if (cost < least) {
+        least = cost;
+        site.layout = layout;
+      }
+    };
+    for (const Use& use : site.uses) {
+      const auto known = layouts_.find(use.fragment());
+      if (least > 0 && known != layouts_.end())
+        consider(loop_layout_for(site.loop(), use.element, known->second));
+    }
+    const bool is_constrained = std::ranges::any_of(
+        site.uses, [&](const Use& use) { return layouts_.contains(use.fragment()); });
+    for (const Site& other : sites_) {
+      if (least > 0 && is_constrained && other.layout && other.threads == site.threads &&
+          std::ranges::equal(other.loop().extents, site.loop().extents, same)) {
+        consider(other.layout);
+      }
+    }
+    if (least > 0) consider(seed(site));
+    TILE_CHECK(site.layout.has_value());
+
+    for (const Use& use : site.uses) {
+      if (layouts_.contains(use.fragment())) continue;
+      const Buffer& view = use.element->buffer;
+      const std::optional<Layout> projected =
+          fragment_layout_for(site.loop(), *site.layout, use.element);
+      layouts_[use.fragment()] =
+          projected ? *projected
+                    : deal_layout(view->extents(), site.threads, 4, view->rank() - 1, true);
+    }
+    if (site.feeds != nullptr) {
+      layouts_[site.feeds->result] = site.layout->without(site.feeds->axis);
+      unreduced_.erase(site.feeds->result);
+    }
+  }
+
+  Stmt copy_by(const Layout& layout, const Buffer& from, const Buffer& to, const Loc& loc) const {
+    const std::vector<Expr> shape = to_exprs(layout.shape);
+    std::vector<Expr> vars;
+    for (size_t i = 0; i < shape.size(); ++i) vars.push_back(make_var("i"));
+    const auto element = [&](const Buffer& buffer) {
+      return make_load(make_view(buffer, buffer->name, buffer->type, shape, loc), vars);
+    };
+    return {Parallel{.vars = vars,
+                     .extents = shape,
+                     .body = {make_store(element(to), element(from), loc)},
+                     .layout = std::make_shared<Layout>(layout)},
+            loc};
+  }
+
+  Block repair(const Site& site) const {
+    const Loc& loc = site.stmt.loc();
+    Parallel loop = site.loop();
+    loop.layout = std::make_shared<Layout>(*site.layout);
+    Block before;
+    Block after;
+    for (const Buffer& fragment : misfits(site, *site.layout)) {
+      context_.remark(
+          loc, format("`{}` passes through shared memory here, because other threads hold it",
+                      fragment->name));
+      BufferNode node =
+          *make_scratch(fragment->name, fragment->type, Scope::Shared, fragment->extents(), loc);
+      node.panels = panels_for(node);
+      const Buffer shared = std::make_shared<BufferNode>(std::move(node));
+      const Effects touched = effects(loop.body);
+      const Store* store = only_store(site.stmt);
+      const bool is_overwritten =
+          !touched.reads.contains(fragment) && store != nullptr && covers(loop, store->target);
+      if (!is_overwritten) before.push_back(copy_by(layouts_.at(fragment), fragment, shared, loc));
+      if (touched.writes.contains(fragment))
+        after.push_back(copy_by(layouts_.at(fragment), shared, fragment, loc));
+      loop.body = replace_storage(loop.body, fragment, shared);
+    }
+    before.emplace_back(std::move(loop), loc);
+    append(before, after);
+    return before;
+  }
+
+  const Context& context_;
+  FragmentLayouts& layouts_;
+  std::vector<Site> sites_;
+  std::set<Buffer> unreduced_;
+};
+
+}  // namespace
+
+Block infer_layouts(const Block& body, const Context& context, FragmentLayouts& layouts) {
+  return Inference(body, context, layouts).repair(body);
+}
+
+}  // namespace tilewright

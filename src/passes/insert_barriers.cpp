@@ -1,0 +1,406 @@
+#include "passes/insert_barriers.h"
+
+#include <functional>
+#include <unordered_map>
+
+#include "passes/converge.h"
+#include "support/check.h"
+
+namespace tilewright {
+namespace {
+
+/// A proof that an access stays in its thread's own part of a buffer: along `axis` (or in the
+/// offset, if that is the rank), the thread is `index / unit % threads`.
+struct Claim {
+  Buffer view;
+  size_t axis;
+  int64_t unit;
+  ThreadRange threads;
+
+  friend bool operator==(const Claim&, const Claim&) = default;
+};
+
+/// One access of the kernel's text, with all that it may touch.
+struct Touch {
+  Buffer storage;
+  Interval bytes;  ///< In shared memory, from its start.
+  bool writes = false;
+  bool atomic = false;
+  bool collective = false;
+  bool by_async_proxy = false;
+  /// The wait that ends it, if it goes on after its statement.
+  std::optional<Intrinsic> ends_with;
+  std::vector<Claim> claims;
+};
+
+bool overlap(const Touch& a, const Touch& b) {
+  if (a.storage->scope != b.storage->scope) return false;
+  if (a.storage->scope == Scope::Global) return a.storage == b.storage;
+  return a.bytes.low <= b.bytes.high && b.bytes.low <= a.bytes.high;
+}
+
+bool conflict(const Touch& a, const Touch& b) {
+  if ((!a.writes && !b.writes) || (a.atomic && b.atomic && a.storage == b.storage) ||
+      !overlap(a, b))
+    return false;
+  if (a.storage->scope == Scope::Global && !a.collective && !b.collective) return false;
+  return std::ranges::find_first_of(a.claims, b.claims) == a.claims.end();
+}
+
+using Touches = std::set<const Touch*>;
+
+struct State {
+  Touches pending;    ///< Since the last barrier.
+  Touches in_flight;  ///< A barrier does not order these.
+  Touches unfenced;   ///< Stores since the last proxy fence.
+
+  void join(const State& other) {
+    pending.insert(other.pending.begin(), other.pending.end());
+    in_flight.insert(other.in_flight.begin(), other.in_flight.end());
+    unfenced.insert(other.unfenced.begin(), other.unfenced.end());
+  }
+  friend bool operator==(const State&, const State&) = default;
+};
+
+class Inserter {
+ public:
+  Inserter(const Kernel& kernel, const Context& context)
+      : kernel_(kernel), context_(context), varying_(kernel.body, kernel.thread) {
+    varying_.add(kernel.warp);
+    walk(kernel.body, [&](const Stmt& stmt) {
+      if (is_call(stmt, Intrinsic::Barrier))
+        used_ids_.insert(stmt.as<Call>()->args[0].as_int().value_or(0));
+    });
+  }
+
+  Block run(const Block& block, Place place, State& state) {
+    Block result;
+    for (const Stmt& stmt : block) {
+      append(result, run(stmt, place, state));
+      place.pass(stmt);
+    }
+    return result;
+  }
+
+ private:
+  bool is_watched(const Buffer& owner) const {
+    if (owner->scope == Scope::Global)
+      return context_.options.implicit_barriers && !context_.is_constant(owner);
+    return owner->scope == Scope::Shared &&
+           (owner->ordering == Ordering::Always ||
+            (owner->ordering == Ordering::Implicit && context_.options.implicit_barriers));
+  }
+
+  /// How many elements from the one named an access of this statement covers; 0 if that is not
+  /// known.
+  static int64_t width_of(const Stmt& stmt, const Access& access) {
+    const auto* call = stmt.as<Call>();
+    if (call == nullptr || access.element->op == Op::Load ||
+        info(call->intrinsic).operands == "avc")
+      return 1;
+    if (call->intrinsic == Intrinsic::AtomicAddVector) return constant(call->args[2]);
+    if (call->intrinsic != Intrinsic::Move && call->intrinsic != Intrinsic::CopyAsync) return 0;
+    return constant(call->args[2]) * 8 / access.buffer()->type.total_bits();
+  }
+
+  static std::vector<Claim> claims_of(const Expr& element, int64_t width, const Place& place) {
+    std::vector<Claim> claims;
+    const Interval threads = place.facts.bounds(place.thread);
+    if (threads.low == threads.high)
+      claims.push_back({storage(element->buffer), 0, 0, {static_cast<int>(threads.low), 1}});
+    for (size_t axis = 0; axis < element->args.size(); ++axis) {
+      const Expr& index = element->args[axis];
+      const int64_t unit = read_linear(index).coefficient(place.thread);
+      const int64_t extent = axis + 2 >= element->args.size() ? width : 1;
+      const auto is_own = [&](const Expr& e) {
+        return place.facts.proves(e / unit % place.threads.count == place.rank());
+      };
+      if (unit > 0 && is_own(index) && (extent == 1 || is_own(index + (extent - 1)))) {
+        claims.push_back({element->buffer, axis, unit, place.threads});
+      }
+    }
+    return claims;
+  }
+
+  Touch describe(const Stmt& stmt, const Access& access, const Place& place,
+                 bool collective) const {
+    const Buffer& owner = storage(access.buffer());
+    Touch touch{owner, {}, access.writes, access.atomic, collective};
+    const auto* call = access.element->op == Op::Address ? stmt.as<Call>() : nullptr;
+    touch.by_async_proxy = call != nullptr && info(call->intrinsic).async_proxy;
+    if (call != nullptr && call->intrinsic == Intrinsic::Wgmma)
+      touch.ends_with = Intrinsic::WgmmaWait;
+    if (call != nullptr && call->intrinsic == Intrinsic::CopyAsync)
+      touch.ends_with = Intrinsic::CopyWait;
+    const int64_t width = width_of(stmt, access);
+    if (width > 0) touch.claims = claims_of(access.element, width, place);
+    if (owner->scope == Scope::Global) return touch;
+    touch.bytes = {0, owner->bytes() - 1};
+    const Interval elements = place.facts.bounds(offset(access.element));
+    const int bits = access.buffer()->type.total_bits();
+    if (width > 0 && elements.within(0, access.buffer()->elements())) {
+      touch.bytes = {elements.low * bits / 8,
+                     std::min(((elements.high + width) * bits - 1) / 8, touch.bytes.high)};
+    }
+    const int64_t start =
+        std::ranges::find(kernel_.shared, owner, &Placement::buffer)->offset_bytes;
+    touch.bytes = {touch.bytes.low + start, touch.bytes.high + start};
+    return touch;
+  }
+
+  /// Those of the statement itself, or with `deep`, of everything in it too.
+  std::vector<const Touch*> touches(const Stmt& stmt, const Place& place, bool deep,
+                                    bool collective = false) {
+    collective |= is_collective(stmt);
+    auto [entry, is_new] = touches_.try_emplace(stmt.get(), stmt, std::vector<Touch>());
+    std::vector<Touch>& own = entry->second.second;
+    if (is_new) {
+      for_each_own_access(stmt, [&](const Access& access) {
+        if (is_watched(storage(access.buffer())))
+          own.push_back(describe(stmt, access, place, collective));
+      });
+      // A tensor map hides the tensor that it stores to.
+      if (is_call(stmt, Intrinsic::TmaStore) && place.loops > 0 &&
+          context_.options.implicit_barriers) {
+        own.push_back({kernel_.tensor_maps[constant(stmt.as<Call>()->args[0])].tensor,
+                       {},
+                       true,
+                       false,
+                       true});
+      }
+    }
+    std::vector<const Touch*> all;
+    for (const Touch& touch : own) all.push_back(&touch);
+    if (!deep || !is_relevant(stmt)) return all;
+    for_each_block(stmt, [&](const Block& block) {
+      Place here = place.inside(stmt, block);
+      for (const Stmt& inner : block) {
+        for (const Touch* touch : touches(inner, here, true, collective)) all.push_back(touch);
+        here.pass(inner);
+      }
+    });
+    return all;
+  }
+
+  bool is_relevant(const Stmt& stmt) const {
+    return std::ranges::any_of(storages({stmt}), [&](const Buffer& b) { return is_watched(b); }) ||
+           calls({stmt}, Intrinsic::TmaStore);
+  }
+
+  std::vector<Expr> barrier_of(ThreadRange threads, const Loc& loc) {
+    if (threads.count == kernel_.threads) return {0, 0};
+    if (threads == ThreadRange{0, context_.threads}) return {0, threads.count};
+    auto [entry, is_new] = ids_.try_emplace({threads.begin, threads.count}, 15);
+    while (is_new && !used_ids_.insert(entry->second).second) {
+      if (--entry->second == 0)
+        throw CompileError(
+            loc, "the kernel's groups of threads need more than the 16 barriers of a block");
+    }
+    return {entry->second, threads.count};
+  }
+
+  /// What must come before these touches.
+  Block protect(const std::vector<const Touch*>& next, const Place& place, State& state,
+                const Loc& loc) {
+    bool needs_fence = false;
+    bool needs_barrier = false;
+    for (const Touch* touch : next) {
+      const auto meets = [&](const Touch* other) { return overlap(*other, *touch); };
+      needs_fence |= touch->by_async_proxy && std::ranges::any_of(state.unfenced, meets);
+      needs_barrier |= std::ranges::any_of(
+          state.pending, [&](const Touch* other) { return conflict(*other, *touch); });
+    }
+    Block block;
+    if (needs_fence) block.push_back(make_call(Intrinsic::FenceProxy, {}, loc));
+    if (needs_fence || needs_barrier) {
+      const bool is_one_warp = place.threads.count == kWarpSize && place.threads.whole(kWarpSize);
+      block.push_back(is_one_warp
+                          ? make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc)
+                          : make_call(Intrinsic::Barrier, barrier_of(place.threads, loc), loc));
+    }
+    for (const Stmt& stmt : block) observe(*stmt.as<Call>(), place, state);
+    return block;
+  }
+
+  void observe(const Call& call, const Place& place, State& state) {
+    if (call.intrinsic == Intrinsic::FenceProxy) {
+      // The fence counts only once a barrier has followed it.
+      state.pending.insert(state.unfenced.begin(), state.unfenced.end());
+      state.unfenced.clear();
+    } else if (call.intrinsic == Intrinsic::Barrier || call.intrinsic == Intrinsic::BarrierAny) {
+      if (is_const(call.args[1], 0) || is_const(call.args[1], place.threads.count))
+        state.pending.clear();
+    } else if (call.intrinsic == Intrinsic::SyncWarp) {
+      if (place.threads.count <= kWarpSize && is_const(call.args[0], 0xFFFFFFFF))
+        state.pending.clear();
+    } else if (call.intrinsic == Intrinsic::CopyWait || call.intrinsic == Intrinsic::WgmmaWait) {
+      std::erase_if(state.in_flight, [&](const Touch* touch) {
+        if (touch->ends_with != call.intrinsic) return false;
+        complete(touch, state);
+        return is_const(call.args[0], 0);
+      });
+    }
+  }
+
+  static void complete(const Touch* touch, State& state) {
+    state.pending.insert(touch);
+    if (touch->writes && touch->storage->scope == Scope::Shared) state.unfenced.insert(touch);
+  }
+
+  /// A statement that no barrier goes into.
+  Block as_unit(const Stmt& stmt, const Place& place, bool deep, State& state) {
+    const std::vector<const Touch*> all = touches(stmt, place, deep);
+    Block result = protect(all, place, state, stmt.loc());
+    for (const Touch* touch : all) {
+      if (touch->ends_with) state.in_flight.insert(touch);
+      if (touch->ends_with != Intrinsic::CopyWait) complete(touch, state);
+    }
+    if (const auto* call = stmt.as<Call>()) observe(*call, place, state);
+    if (deep && stmt.as<Call>() == nullptr) {
+      walk(stmt, [&](const Stmt& inner) {
+        if (is_call(inner, Intrinsic::CopyWait) || is_call(inner, Intrinsic::WgmmaWait))
+          observe(*inner.as<Call>(), place, state);
+      });
+    }
+    result.push_back(stmt);
+    return result;
+  }
+
+  /// A branch or a loop that all the threads go through together.
+  Block run_uniform(const Stmt& stmt, const Place& place, State& state) {
+    Block result = as_unit(stmt, place, false, state);
+    Stmt& current = result.back();
+    if (stmt.as<If>() != nullptr) {
+      State joined;
+      current = map_blocks(stmt, [&](const Block& inner) {
+        State side = state;
+        Block block = run(inner, place.inside(stmt, inner), side);
+        joined.join(side);
+        return block;
+      });
+      state = std::move(joined);
+      return result;
+    }
+    const State outer_jumps = std::exchange(at_jumps_, {});
+    for (State before; true;) {
+      before = state;
+      const Stmt previous = current;
+      current = map_blocks(previous, [&](const Block& inner) {
+        State trip = before;
+        Block block = run(inner, place.inside(previous, inner), trip);
+        // A `while` tests its condition again after each trip.
+        if (stmt.as<While>() != nullptr) {
+          Block test = as_unit(stmt, place, false, trip);
+          block.insert(block.end(), test.begin(), test.end() - 1);
+        }
+        state.join(trip);
+        return block;
+      });
+      state.join(at_jumps_);
+      if (state == before) break;
+    }
+    at_jumps_ = outer_jumps;
+    return result;
+  }
+
+  Block run_role(const Stmt& stmt, const Place& place, State& state) {
+    const Role& role = *stmt.as<Role>();
+    // A role that waits for another runs beside it, and a barrier between them would hang.
+    const bool waits = any_stmt(role.body, [](const Stmt& s) {
+      return is_call(s, Intrinsic::BarrierWait) || is_call(s, Intrinsic::Barrier) ||
+             s.as<While>() != nullptr;
+    });
+    State outside = state;
+    if (waits)
+      std::erase_if(outside.pending, [&](const Touch* touch) { return beside_.contains(touch); });
+    const size_t known = outside.pending.size();
+    const std::vector<const Touch*> all = touches(stmt, place, true);
+    Block result = protect(all, place, outside, stmt.loc());
+    if (!result.empty() || known == state.pending.size()) state = outside;
+    State inside;
+    result.push_back(map_blocks(
+        stmt, [&](const Block& inner) { return run(inner, place.inside(stmt, inner), inside); }));
+    for (const Touch* touch : all) {
+      complete(touch, state);
+      beside_.insert(touch);
+    }
+    return result;
+  }
+
+  Block run(const Stmt& stmt, const Place& place, State& state) {
+    if (stmt.as<Jump>() != nullptr) at_jumps_.join(state);
+    const auto* role = stmt.as<Role>();
+    const bool nests = role != nullptr || stmt.as<If>() != nullptr || stmt.as<For>() != nullptr ||
+                       stmt.as<While>() != nullptr;
+    if (!nests) return as_unit(stmt, place, true, state);
+    if (role != nullptr && role->threads.whole(kWarpSize)) return run_role(stmt, place, state);
+    // With a collective operation or a barrier in it, the program vouches that all threads agree.
+    const bool is_vouched =
+        role == nullptr && !converged_.contains(stmt.get()) && any_stmt({stmt}, [](const Stmt& s) {
+          return is_collective(s) || is_call(s, Intrinsic::Barrier);
+        });
+    if (is_vouched || !varying_.steers(stmt)) return run_uniform(stmt, place, state);
+    if (!converged_.contains(stmt.get()) && is_relevant(stmt) && exchanges_within(stmt, place)) {
+      const Block together =
+          converge(stmt, kernel_.thread, barrier_of(place.threads, stmt.loc()), varying_);
+      walk(together, [&](const Stmt& s) {
+        if (s.as<If>() != nullptr) converged_.try_emplace(s.get(), s);
+      });
+      return run(together, place, state);
+    }
+    Block result = as_unit(stmt, place, true, state);
+    if (jumps_out({stmt})) at_jumps_.join(state);
+    return result;
+  }
+
+  /// Whether the statement would need a barrier inside it.
+  bool exchanges_within(const Stmt& stmt, const Place& place) {
+    std::vector<std::vector<const Touch*>> earlier;
+    const auto meets_earlier = [&](const std::vector<const Touch*>& next) {
+      return std::ranges::any_of(earlier, [&](const auto& group) {
+        return std::ranges::any_of(group, [&](const Touch* a) {
+          return std::ranges::any_of(next,
+                                     [&](const Touch* b) { return a != b && conflict(*a, *b); });
+        });
+      });
+    };
+    bool found = false;
+    const std::function<void(const Stmt&, const Place&, bool)> visit =
+        [&](const Stmt& s, const Place& at, bool repeats) {
+          const std::vector<const Touch*> own = touches(s, at, is_collective(s));
+          found = found || meets_earlier(own);
+          earlier.push_back(own);
+          found = found || (repeats && !is_collective(s) && meets_earlier(own));
+          if (is_collective(s)) return;
+          for_each_block(s, [&](const Block& block) {
+            Place here = at.inside(s, block);
+            for (const Stmt& inner : block) {
+              visit(inner, here, repeats || s.as<For>() != nullptr || s.as<While>() != nullptr);
+              here.pass(inner);
+            }
+          });
+        };
+    visit(stmt, place, false);
+    return found;
+  }
+
+  const Kernel& kernel_;
+  const Context& context_;
+  Dependence varying_;
+  /// Statements are kept beside what is known of them, so that their addresses stay their own.
+  std::unordered_map<const StmtNode*, std::pair<Stmt, std::vector<Touch>>> touches_;
+  std::unordered_map<const StmtNode*, Stmt> converged_;
+  Touches beside_;  ///< Those made inside roles.
+  State at_jumps_;
+  std::set<int64_t> used_ids_{0};
+  std::map<std::pair<int, int>, int> ids_;
+};
+
+}  // namespace
+
+Block insert_barriers(const Kernel& kernel, const Context& context) {
+  State state;
+  return Inserter(kernel, context).run(kernel.body, context.top, state);
+}
+
+}  // namespace tilewright

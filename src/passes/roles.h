@@ -1,0 +1,17 @@
+// Who runs what, and whose registers hold each fragment.
+#pragma once
+
+#include "passes/context.h"
+
+namespace tilewright {
+
+/// Turns each branch on a range of threads into roles, if it holds collective operations or shared
+/// accesses. The body must be simplified.
+Block find_roles(const Block& body, const Context& context);
+
+/// Leaves every fragment with one range of threads, and with nothing but collective operations of
+/// constant extent on it, unless it gets a replicated layout in `pinned`. One that cannot be so is
+/// moved to shared memory.
+Block house_fragments(const Block& body, const Context& context, FragmentLayouts& pinned);
+
+}  // namespace tilewright
