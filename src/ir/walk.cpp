@@ -110,9 +110,11 @@ Place Place::inside(const Stmt& stmt, const Block& inner) const {
     place.facts.assume(&inner == &branch->then_body ? branch->condition : !branch->condition);
   } else if (const auto* loop = stmt.as<For>()) {
     place.facts.add_range(loop->var, loop->extent);
-    place.loops += loop->kind == LoopKind::Tiles ? 0 : 1;
+    place.loops += loop->kind == LoopKind::Tiles || in_parallel ? 0 : 1;
   } else if (stmt.as<While>() != nullptr) {
-    ++place.loops;
+    place.loops += in_parallel ? 0 : 1;
+  } else if (stmt.as<Share>() != nullptr) {
+    place.in_parallel = true;
   } else if (const auto* parallel = stmt.as<Parallel>()) {
     for (size_t i = 0; i < parallel->vars.size(); ++i) {
       place.facts.add_range(parallel->vars[i], parallel->extents[i]);

@@ -28,8 +28,8 @@ struct Place {
   Facts facts;
   Expr thread;
   ThreadRange threads;
-  bool in_parallel = false;
-  int loops = 0;  ///< Around it, in the work of one block of the program's grid.
+  bool in_parallel = false;  ///< Or in a thread's share of any collective operation.
+  int loops = 0;             ///< Of the program's own, around any such operation.
 
   /// The thread's position among those that run here.
   Expr rank() const { return thread - threads.begin; }
