@@ -13,6 +13,7 @@
 #include "passes/finish.h"
 #include "passes/infer_layouts.h"
 #include "passes/insert_barriers.h"
+#include "passes/portable_math.h"
 #include "passes/roles.h"
 #include "passes/simplify.h"
 #include "passes/tile_rewrites.h"
@@ -128,6 +129,7 @@ Kernel lower_kernel(const Kernel& tiled, Context context, const Facts& of_argume
   }
   kernel.body = insert_barriers(kernel, context);
   kernel.body = guard_accesses(kernel.body, context.top);
+  if (options.portable_math) kernel.body = expand_portable_math(kernel.body);
   kernel.body = use_up_facts(choose_unrolling(kernel.body), context.top);
   collect_arguments(kernel);
   if (options.verify) verify(kernel, "finish");
