@@ -53,8 +53,8 @@ std::optional<DeviceId> from_dlpack(dlpack::Device device) {
 Argument import_scalar(const Parameter& parameter, nb::handle object) {
   if (PyFloat_Check(object.ptr())) return PyFloat_AS_DOUBLE(object.ptr());
   if (const nb::object integer = nb::steal(PyNumber_Index(object.ptr()))) {
-    int64_t value;
-    uint64_t large;
+    int64_t value = 0;
+    uint64_t large = 0;
     if (nb::try_cast(integer, value)) return value;
     if (parameter.scalar.type() == u64 && nb::try_cast(integer, large)) return int64_t(large);
     refuse(parameter, format("is {}, which does not fit 64 bits", nb::str(integer).c_str()));
