@@ -19,7 +19,7 @@ def export(tensor: Any) -> tuple[Any, str | None]:
     if _is_from("torch", tensor):
         return sys.modules["torch"].utils.dlpack.to_dlpack(tensor.detach()), None
     if _is_from("numpy", tensor) and _is_from("ml_dtypes", tensor.dtype.type(0)):
-        true_type = find_dtype(tensor.dtype)
+        true_type = find_dtype(tensor.dtype.name)
         if true_type is None or true_type.bits < 8:
             raise TypeError(f"numpy's {tensor.dtype} is not stored as a kernel would store it")
         tensor = tensor.view(f"uint{true_type.bits}")
