@@ -210,6 +210,8 @@ class Vectorizer {
         if (const auto* let = stmt.as<Let>()) inner_.insert(let->var.get());
         if (const auto* loop = stmt.as<For>()) inner_.insert(loop->var.get());
         if (const auto* call = stmt.as<Call>()) inner_.insert(call->result.get());
+        if (stmt.as<For>() != nullptr || stmt.as<While>() != nullptr)
+          written_in_loop_.merge(effects({stmt}).writes);
       });
     }
 
@@ -223,6 +225,7 @@ class Vectorizer {
     /// The storage is only read, or only this element of it is touched and its one write comes
     /// last.
     bool is_movable(const Expr& access) const {
+      if (written_in_loop_.contains(storage(access->buffer))) return false;
       if (!std::ranges::all_of(access->args, [&](const Expr& e) { return is_known_outside(e); }))
         return false;
       bool has_been_written = false;
@@ -239,6 +242,7 @@ class Vectorizer {
    private:
     std::vector<Access> all_;
     std::set<Buffer> written_;
+    std::set<Buffer> written_in_loop_;  ///< A write in an inner loop never comes last.
     std::set<const ExprNode*> inner_;
   };
 
