@@ -29,6 +29,35 @@ bool fills_from_global(const Stmt& stmt, const Buffer& buffer) {
                              [](const Buffer& b) { return b->scope == Scope::Global; });
 }
 
+/// The box that holds all that a load stores, if there is one.
+std::optional<Region> filled_box(const Parallel& load) {
+  const std::optional<Expr> target = always_stored(load.body);
+  const auto strays = [&](const Access& a) { return a.writes && !same(a.element, *target); };
+  if (!target || std::ranges::any_of(accesses(load.body), strays)) return std::nullopt;
+  return as_box(load, *target, {});
+}
+
+bool are_apart(const Region& a, const Region& b) {
+  for (size_t d = 0; a.buffer() == b.buffer() && d < a.extents.size(); ++d) {
+    const Expr gap = b.corner->args[d] - a.corner->args[d];
+    if (!gap->has_load && Facts().proves(gap >= a.extents[d] || -gap >= b.extents[d])) return true;
+  }
+  return false;
+}
+
+/// Loads that run ahead land in any order, so none may overwrite another.
+bool has_disjoint_loads(const Episode& episode) {
+  if (episode.loads.size() == 1) return true;
+  std::vector<Region> earlier;
+  for (const size_t position : episode.loads) {
+    const std::optional<Region> box = filled_box(*(*episode.block)[position].as<Parallel>());
+    const auto is_apart = [&](const Region& other) { return are_apart(*box, other); };
+    if (!box || !std::ranges::all_of(earlier, is_apart)) return false;
+    earlier.push_back(*box);
+  }
+  return true;
+}
+
 class StreamFinder {
  public:
   StreamFinder(const Buffer& buffer, const Dependence& unknown)
@@ -36,6 +65,7 @@ class StreamFinder {
 
   std::optional<Stream> run(const Block& body, const Place& top) {
     if (!scan(body, top, nullptr) || episodes_.empty()) return std::nullopt;
+    if (!std::ranges::all_of(episodes_, has_disjoint_loads)) return std::nullopt;
     // An element that an episode leaves alone would keep an earlier episode's value.
     const auto is_whole = [&](const Episode& episode) {
       return coverage(episode) == Coverage::Whole;
@@ -56,12 +86,9 @@ class StreamFinder {
       const Parallel& loop = *(*episode.block)[position].as<Parallel>();
       const std::optional<Expr> target = always_stored(loop.body);
       if (target && covers(loop, *target)) return Coverage::Whole;
-      const std::optional<Region> box = target ? as_box(loop, *target, {}) : std::nullopt;
+      const std::optional<Region> box = filled_box(loop);
       const auto is_fixed = [](const Expr& index) { return index.as_int().has_value(); };
-      const auto strays = [&](const Access& a) { return a.writes && !same(a.element, *target); };
-      if (!box || !std::ranges::all_of(box->corner->args, is_fixed) ||
-          std::ranges::any_of(accesses(loop.body), strays))
-        result = Coverage::Varying;
+      if (!box || !std::ranges::all_of(box->corner->args, is_fixed)) result = Coverage::Varying;
     }
     return result;
   }

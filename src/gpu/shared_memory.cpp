@@ -59,11 +59,26 @@ class Lives {
       } else {
         for_each_own_access(stmt, touch);
       }
+      follow_copies(stmt);
     }
+  }
+
+  /// A copy owns its destination until it has landed, even if nothing ever reads it.
+  void follow_copies(const Stmt& stmt) {
+    for (Life& life : all) {
+      if (being_filled_.contains(life.buffer)) life.cover(clock_, clock_);
+    }
+    const auto follow = [&](const Stmt& s) {
+      const auto* call = s.as<Call>();
+      if (is_call(s, Intrinsic::CopyAsync)) being_filled_.insert(storage(call->args[0]->buffer));
+      if (is_call(s, Intrinsic::CopyWait) && is_const(call->args[0], 0)) being_filled_.clear();
+    };
+    is_collective(stmt) ? walk(stmt, follow) : follow(stmt);
   }
 
   const Context& context_;
   int clock_ = 0;
+  std::set<Buffer> being_filled_;
 };
 
 int64_t alignment(const Buffer& buffer) {

@@ -1,0 +1,58 @@
+// Loads that are made asynchronous must still act in the order of the program.
+#include <numeric>
+
+#include "harness.h"
+#include "tilewright/language.h"
+
+namespace tilewright {
+namespace {
+
+/// A kernel from `in`, whose 8192 elements count up, to `out`, both 64 columns wide.
+class LoadOrder : public testing::TestWithParam<const char*> {
+ protected:
+  std::vector<int32_t> run(FunctionRef<void(const Tensor& in, const Tensor& out)> body) {
+    KernelBuilder kernel("test");
+    const Tensor in = kernel.input("in", i32, {128, 64});
+    const Tensor out = kernel.output("out", i32, {128, 64});
+    for ([[maybe_unused]] Expr block : grid({1})) body(in, out);
+
+    HostTensor<int32_t> input(i32, {128, 64});
+    HostTensor<int32_t> output(i32, {128, 64});
+    std::iota(input.data.begin(), input.data.end(), 0);
+    const ScopedVariable target("TILEWRIGHT_TARGET", GetParam());
+    compile(kernel.finish()).launch({input.view(), output.view()});
+    return output.data;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, LoadOrder, testing::Values("sim:sm_90a", "sim:sm_80"));
+
+TEST_P(LoadOrder, ALaterLoadOverwritesAnEarlierOne) {
+  const auto result = run([](const Tensor& in, const Tensor& out) {
+    const Tile tile = shared("tile", i32, {16, 64});
+    for (Expr step : pipelined(8, {.stages = 3})) {
+      copy(in.at(step * 16, 0), tile);
+      copy(in.at(0, 1), tile.at(Slice{3, 10}, Slice{0, 63}));
+      copy(tile, out.at(step * 16, 0));
+    }
+  });
+  for (int i = 0; i < 128 * 64; ++i) {
+    const int row = i / 64 % 16;
+    const bool overwritten = row >= 3 && row < 10 && i % 64 < 63;
+    ASSERT_EQ(result[i], overwritten ? (row - 3) * 64 + i % 64 + 1 : i) << i;
+  }
+}
+
+TEST_P(LoadOrder, ALoadThatNothingReadsDoesNotLandInReusedMemory) {
+  const auto result = run([](const Tensor& in, const Tensor& out) {
+    const Tile unread = shared("unread", i32, {128, 64});
+    const Tile tile = shared("tile", i32, {128, 64});
+    copy(in, unread);
+    for (auto [i, j] : parallel(128, 64)) tile(i, j) = -in(i, j);
+    copy(tile, out);
+  });
+  for (int i = 0; i < 128 * 64; ++i) ASSERT_EQ(result[i], -i) << i;
+}
+
+}  // namespace
+}  // namespace tilewright
