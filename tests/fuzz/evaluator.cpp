@@ -245,11 +245,15 @@ class Evaluator {
   /// Whatever a collective operation takes from outside is the same in all its threads.
   void run(const Parallel& loop, Threads& threads) {
     Threads one;
+    Loop jumps;
+    Loop* outer = std::exchange(loop_, &jumps);
     for_each_index(integers(loop.extents, threads[0]), [&](const std::vector<int64_t>& index) {
       one = {threads[0]};
       for (size_t d = 0; d < index.size(); ++d) variable(loop.vars[d], threads[0]) = {index[d]};
       run(loop.body, one);
+      jumps.continuing.clear();
     });
+    loop_ = outer;
   }
 
   /// The elements of a matrix, row by row.

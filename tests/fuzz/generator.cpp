@@ -11,11 +11,12 @@ Sample generate(uint64_t seed, const std::set<uint64_t>& left_out) {
 Generator::Generator(uint64_t seed, const std::set<uint64_t>& left_out)
     : left_out_(left_out), random_(seed), builder_("fuzzed", {}), tidy_(random_.percent(50)) {}
 
-Sample Generator::finish() {
-  threads_ = tidy_ ? random_.pick({128, 128, 128, 256, 256, 64, 384})
+void Generator::kernel() {
+  threads_ = tidy_ ? random_.pick({128, 128, 128, 256, 256, 64, 384, 512})
                    : random_.pick({32, 64, 96, 128, 128, 160, 192, 256, 48, 20});
-  x_.count = random_.pick({1, 1, 2, 2, 3, 5});
-  y_.count = x_.count > 3 ? 1 : random_.between(1, 2);
+  x_.count = random_.pick({1, 2, 2, 2, 3, 5});
+  y_.count = random_.percent(3) ? 7 - x_.count : x_.count > 3 ? 1 : random_.between(1, 2);
+  shared_bytes_ = 0;
   const Expr columns = random_.percent(25) ? scalar(x_.count) : x_.count;
   const bool persistent = random_.percent(8);
   if (persistent) {
@@ -27,10 +28,18 @@ Sample Generator::finish() {
     std::tie(x_.value, y_.value) = std::tie(block[0], block[1]);
     if (random_.percent(15)) builder_.set_panel(random_.between(1, 4), {});
   }
-  scope([&] { steps(random_.between(1, 5)); });
+  if (!persistent && random_.percent(4)) {
+    builder_.open_if(uniform_condition(), {});
+    builder_.exit_thread({});
+    builder_.close();
+  }
+  scope([&] { steps(random_.percent(15) ? 9 : random_.between(1, 5)); });
   if (persistent) builder_.close();
   builder_.close();
+}
 
+Sample Generator::finish() {
+  for (int count = random_.percent(4) ? 2 : 1; count > 0; --count) kernel();
   sample_.program = builder_.finish();
   Options& options = sample_.program.options;
   options.warp_specialize = random_.percent(85);
@@ -61,13 +70,13 @@ void Generator::step() {
   const auto nested = [&](LoopKind kind) {
     loop(kind, [&](const Expr&) { steps(random_.between(1, 3)); });
   };
-  switch (random_.between(0, may_nest ? 23 : 16)) {
+  switch (random_.between(0, may_nest ? 30 : 21)) {
     case 0: return fresh(&Generator::load);
     case 1: return fresh(&Generator::gather);
     case 2:
     case 3: return fresh(&Generator::compute);
-    case 4:
-    case 5: return update();
+    case 4: return update();
+    case 5: return random_.percent(30) ? update() : update_several();
     case 6: return copy_part();
     case 7: return random_.percent(50) ? reshape() : transpose();
     case 8:
@@ -77,15 +86,21 @@ void Generator::step() {
     case 12:
     case 13: return gemm();
     case 14:
-    case 15: return in_role_ ? reduce() : thread_code();
+    case 15: return thread_code();
     case 16: return poke_tile();
-    case 17:
-    case 18: return pipelined_gemm();
-    case 19:
-    case 20: return nested(LoopKind::Pipelined);
-    case 21: return nested(random_.pick({LoopKind::Serial, LoopKind::Unrolled}));
-    case 22: return branch();
-    default: return in_role_ || threads_ < 64 || threads_ % 32 != 0 ? branch() : roles();
+    case 17: return reload();
+    case 18: return copy_some_rows();
+    case 19: return pass_through_global();
+    case 20: return view_as_bytes();
+    case 21: return gemm_into_part();
+    case 22:
+    case 23:
+    case 24: return pipelined_gemm();
+    case 25:
+    case 26: return nested(LoopKind::Pipelined);
+    case 27: return nested(random_.pick({LoopKind::Serial, LoopKind::Unrolled}));
+    case 28: return branch();
+    default: return threads_ < 64 || threads_ % 32 != 0 ? branch() : roles();
   }
 }
 
@@ -117,7 +132,9 @@ void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   }
   if (stages > 0) sample_.features.insert("pipeline");
 
-  const Expr trip = builder_.open_loop(0, trips, 1, kind, stages, {});
+  const Expr trip = kind == LoopKind::Serial && random_.percent(40)
+                        ? open_while(trips)
+                        : builder_.open_loop(0, trips, 1, kind, stages, {});
   const Coordinate outer = std::exchange(visit_, {visit_.value * most + trip, visit_.count * most});
   const int outer_stages = std::exchange(stages_, stages_ * std::max(stages, 1));
   ++depth_;
@@ -135,6 +152,15 @@ void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   builder_.close();
 }
 
+Expr Generator::open_while(const Expr& trips) {
+  const Expr counter = make_load(allocate(i32, {1}, Scope::Local), {0});
+  builder_.store(counter, 0, {});
+  builder_.open_while(counter < trips, {});
+  Expr trip = builder_.bind("trip", counter, {});
+  builder_.store(counter, trip + 1, {});
+  return trip;
+}
+
 void Generator::branch() {
   builder_.open_if(uniform_condition(), {});
   ++depth_;
@@ -147,24 +173,40 @@ void Generator::branch() {
   builder_.close();
 }
 
-/// The sides run at the same time, and own their fragments. So all that they share is read only.
+/// Two sides run at the same time, so they may only read the tiles around them. A lone one may also
+/// write them, and its fragments are then no longer the whole block's.
 void Generator::roles() {
   sample_.features.insert("roles");
   const std::vector<Tile> outer = tiles_;
-  std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
-  for (Tile& tile : tiles_) tile.writable = false;
+  const int first = first_thread_;
+  const int all = threads_;
   const int boundary =
-      threads_ > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, threads_ / 32 - 1);
+      all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
+  const bool lone = random_.percent(40);
+  if (!lone || random_.percent(60)) {
+    std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
+  }
+  for (Tile& tile : tiles_) tile.writable &= lone;
 
-  builder_.open_if(builder_.linear_thread_index({}) < boundary, {});
-  in_role_ = true;
+  const bool low_first = random_.percent(60);
+  builder_.open_if(low_first ? rank() < boundary : rank() >= boundary, {});
+  const auto side = [&](bool low) {
+    first_thread_ = low ? first : first + boundary;
+    threads_ = low ? boundary : all - boundary;
+    scope([&] { steps(random_.between(1, 2)); });
+  };
+  const bool was_in_role = std::exchange(in_role_, true);
   ++depth_;
-  scope([&] { steps(random_.between(1, 2)); });
-  builder_.open_else();
-  scope([&] { steps(random_.between(0, 2)); });
+  side(low_first);
+  if (!lone) {
+    builder_.open_else();
+    side(!low_first);
+  }
   --depth_;
-  in_role_ = false;
   builder_.close();
+  in_role_ = was_in_role;
+  first_thread_ = first;
+  threads_ = all;
   tiles_ = outer;
 }
 
@@ -179,6 +221,14 @@ Expr Generator::uniform_condition() {
 }
 
 Generator::Coordinate Generator::coordinate() { return random_.pick({x_, y_, visit_, visit_, {}}); }
+
+Expr Generator::disguise(const Expr& value) {
+  const Scope scope = random_.pick({Scope::Local, Scope::Local, Scope::Shared, Scope::Fragment});
+  if (random_.percent(20)) return cast(i64, value);
+  const Buffer cell = allocate(i32, {1}, scope);
+  builder_.fill(cell, value, {});
+  return builder_.bind("known", make_load(cell, {0}), {});
+}
 
 Expr Generator::scalar(int64_t value) {
   Expr var = builder_.add_scalar(format("s{}", names_++), i32, {});

@@ -32,15 +32,20 @@ class Generator {
   };
 
   // Structure, in generator.cpp.
+  void kernel();
   void steps(int count);
   void step();
   /// Stores the tiles that `body` makes, and then forgets them.
   void scope(FunctionRef<void()> body);
   void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body);
+  /// Opens a loop that is written as a `while`, and gives the trip.
+  Expr open_while(const Expr& trips);
   void branch();
   void roles();
   Expr uniform_condition();
   Coordinate coordinate();
+  /// The same value, by a way that the compiler may be unable to follow or to foresee.
+  Expr disguise(const Expr& value);
   Expr scalar(int64_t value);
 
   // Tensors and tiles, in storage.cpp.
@@ -67,16 +72,24 @@ class Generator {
   Tile obtain(Type type, const Shape& shape, Scope scope);
   void store(const Tile& tile);
   void update();
+  void update_several();
+  void reload();
   void copy_part();
+  void copy_some_rows();
+  void pass_through_global();
+  void view_as_bytes();
   void reshape();
   void transpose();
   void reduce();
   void atomic_tile();
+
+  // Gemms, in gemm_steps.cpp.
   void gemm();
+  void gemm_into_part();
   void pipelined_gemm();
   Type operand_type();
   Type accumulator_type(Type operands);
-  void multiply(const Tile& c, Type operands, int64_t k, const Expr& clear, bool fresh_operands);
+  void multiply(const Region& c, Type operands, int64_t k, const Expr& clear, bool fresh_operands);
 
   // The bodies of parallel loops, in elements.cpp.
   /// A small value for iteration `at` of a loop over `shape`. It reads `written` only at `at`.
@@ -92,13 +105,16 @@ class Generator {
   Expr use_local_array(const Expr& value);
   Expr diverge(const Expr& value);
   Expr count_atomically(const Expr& value);
+  Expr exchange_among_some(const Expr& value);
   void poke_tile();
+  Expr rank() const { return builder_.linear_thread_index({}) - first_thread_; }
 
   const std::set<uint64_t>& left_out_;
   Random random_;
   Builder builder_;
   Sample sample_;
-  bool tidy_;  ///< Sizes and alignments that suit the fast forms.
+  bool tidy_;             ///< Sizes and alignments that suit the fast forms.
+  int first_thread_ = 0;  ///< These two are the current role's.
   int threads_ = 0;
   Coordinate x_, y_;  ///< The block's.
   Coordinate visit_;  ///< Numbers the trips of all enclosing loops together.

@@ -63,7 +63,7 @@ Region Generator::input(Type type, const Shape& shape) {
     const int64_t missing = random_.percent(30) ? unit * random_.between(1, 5) % extent : 0;
     const int shift = random_.percent(12) ? random_.pick({-2 * unit, -1, 1, 3, unit}) : 0;
     whole.push_back(along.count * extent - missing);
-    corner.push_back(along.value * extent + shift);
+    corner.push_back((random_.percent(4) ? disguise(along.value) : along.value) * extent + shift);
   }
   if (random_.percent(25)) {
     const Coordinate batch = coordinate();

@@ -5,7 +5,7 @@ namespace tilewright::fuzz {
 
 void Generator::thread_code() {
   sample_.features.insert("thread-level code");
-  const Expr thread = builder_.linear_thread_index({});
+  const Expr thread = rank();
   const auto own_element = [&](const Region& row) {
     return load_of(row.at(row.axes(1), {&thread, 1}));
   };
@@ -19,9 +19,9 @@ void Generator::thread_code() {
   }
 
   for (int stages = random_.between(1, 3); stages > 0; --stages) {
-    const auto stage =
-        random_.pick({&Generator::exchange, &Generator::shuffle, &Generator::use_local_array,
-                      &Generator::diverge, &Generator::count_atomically});
+    const auto stage = random_.pick(
+        {&Generator::exchange, &Generator::shuffle, &Generator::use_local_array,
+         &Generator::diverge, &Generator::count_atomically, &Generator::exchange_among_some});
     value = (this->*stage)(builder_.bind("v", fold_back(value), {}));
   }
   value = builder_.bind("v", fold_back(value), {});
@@ -37,11 +37,11 @@ void Generator::thread_code() {
 
 /// Through shared memory, where the barriers are usually the compiler's job.
 Expr Generator::exchange(const Expr& value) {
-  const Expr thread = builder_.linear_thread_index({});
+  const Expr thread = rank();
   const Buffer cells =
       builder_.allocate("cells", random_.pick({i32, i8, f16, f64}), Scope::Shared, {threads_}, {});
   builder_.store(make_load(cells, {thread}), value, {});
-  if (random_.percent(25)) builder_.sync_threads({});
+  if (!in_role_ && random_.percent(25)) builder_.sync_threads({});
   const Expr neighbour = make_load(cells, {(thread + random_.between(1, 40)) % threads_});
   if (random_.percent(50)) {
     builder_.open_loop(0, random_.between(1, 3), 1, LoopKind::Serial, 0, {});
@@ -50,6 +50,23 @@ Expr Generator::exchange(const Expr& value) {
     builder_.close();
   }
   return neighbour;
+}
+
+/// Under a condition or in a loop that not all threads pass alike, where no barrier can stand.
+Expr Generator::exchange_among_some(const Expr& value) {
+  const Buffer cells = builder_.allocate("cells", i32, Scope::Shared, {threads_}, {});
+  const Expr own = make_load(cells, {rank()});
+  builder_.store(own, value, {});
+  const int some = random_.between(2, threads_);
+  switch (random_.between(0, 2)) {
+    case 0: builder_.open_if(rank() < some, {}); break;
+    case 1: builder_.open_if(value > 0, {}); break;
+    default: builder_.open_loop(0, rank() % 3, 1, LoopKind::Serial, 0, {});
+  }
+  const Expr seen = builder_.bind("seen", make_load(cells, {(rank() + 33) % some}), {});
+  builder_.store(own, fold_back(seen * 2 + value), {});
+  builder_.close();
+  return make_load(cells, {threads_ - 1 - rank()});
 }
 
 Expr Generator::shuffle(const Expr& value) {
@@ -72,8 +89,7 @@ Expr Generator::use_local_array(const Expr& value) {
   const Buffer array = allocate(element, {size}, Scope::Local);
   const int missing = random_.between(0, 1);
   const Buffer rows = tensor(random_.percent(70) ? element : f32, {threads_ * size - missing});
-  builder_.copy(Region{make_address(rows, {builder_.linear_thread_index({}) * size}), {size}},
-                array, true, {});
+  builder_.copy(Region{make_address(rows, {rank() * size}), {size}}, array, true, {});
 
   const LoopKind kind = random_.pick({LoopKind::Serial, LoopKind::Unrolled, LoopKind::Vectorized});
   const bool backwards = kind != LoopKind::Vectorized && random_.percent(30);
@@ -90,7 +106,7 @@ Expr Generator::use_local_array(const Expr& value) {
 
 /// Lanes of one warp take different sides, and leave a loop at different times.
 Expr Generator::diverge(const Expr& value) {
-  const Expr thread = builder_.linear_thread_index({});
+  const Expr thread = rank();
   const Expr total = make_load(allocate(i32, {1}, Scope::Local), {0});
   builder_.store(total, value, {});
   Expr trip;
@@ -120,8 +136,8 @@ Expr Generator::count_atomically(const Expr& value) {
   const Buffer bins = builder_.allocate("bins", random_.pick({i32, f32}), Scope::Shared, {7}, {});
   builder_.fill(bins, 0, {});
   const Expr bin = make_load(bins, {value + 3});
-  builder_.atomic(random_.pick({Intrinsic::AtomicAdd, Intrinsic::AtomicMax}), bin,
-                  builder_.linear_thread_index({}) % 5, MemoryOrder::Relaxed, {});
+  builder_.atomic(random_.pick({Intrinsic::AtomicAdd, Intrinsic::AtomicMax}), bin, rank() % 5,
+                  MemoryOrder::Relaxed, {});
   return bin;
 }
 

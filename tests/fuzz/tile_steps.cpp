@@ -6,7 +6,13 @@
 namespace tilewright::fuzz {
 namespace {
 
-bool is_matrix(const Buffer& buffer) { return buffer->rank() == 2 && buffer->elements() <= 8192; }
+/// The address that lies `at` from the corner, along the last dimensions.
+Expr within(const Region& region, const std::vector<Expr>& at) {
+  std::vector<Expr> index = region.corner->args;
+  const size_t leading = index.size() - at.size();
+  for (size_t d = 0; d < at.size(); ++d) index[leading + d] = index[leading + d] + at[d];
+  return make_address(region.buffer(), index);
+}
 
 }  // namespace
 
@@ -84,11 +90,8 @@ void Generator::store(const Tile& tile) {
   if (random_.percent(85)) return builder_.copy(from, to, true, {});
 
   const std::vector<Expr> at = builder_.open_parallel(to_exprs(shape), {});
-  std::vector<Expr> index = to.corner->args;
-  const size_t leading = index.size() - at.size();
-  for (size_t d = 0; d < at.size(); ++d) index[leading + d] = index[leading + d] + at[d];
   // An update shows an iteration that runs twice.
-  const Expr target = make_load(to.buffer(), index);
+  const Expr target = load_of(within(to, at));
   builder_.store(target, cast(f32, target) + cast(f32, make_load(from, at)), {});
   builder_.close();
 }
@@ -119,6 +122,98 @@ void Generator::update() {
   builder_.store(target, tile.wide ? sum : random_.percent(50) ? fold_back(sum) : value, {});
   if (form <= 2) builder_.close();
   builder_.close();
+}
+
+/// Several statements in one iteration, each of which sees what the earlier ones did.
+void Generator::update_several() {
+  const Shape extents = shape();
+  std::vector<Expr> cells;
+  std::vector<Region> places;
+  for (int count = random_.between(2, 3); count > 0; --count) {
+    const Type element = type();
+    if (random_.percent(25)) {
+      places.push_back(output(element, extents));
+    } else if (const Tile tile = obtain(element, extents, home());
+               tile.writable && !tile.buffer->base) {
+      places.push_back(whole(tile.buffer));
+    }
+  }
+  if (places.empty()) return;
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(extents), {});
+  for (const Region& place : places) cells.push_back(load_of(within(place, at)));
+  const Expr kept = make_load(allocate(f32, {1}, Scope::Local), {0});
+  builder_.store(kept, random_.pick(cells), {});
+  cells.push_back(kept);
+
+  for (int count = random_.between(2, 4); count > 0; --count) {
+    const std::vector<Expr> x{cast(f32, random_.pick(cells)), cast(f32, random_.pick(cells))};
+    const int form = random_.between(0, 7);
+    const Expr condition =
+        random_.pick({x[0] > 0, at.back() % 4 != 1, at.front() < extents.front() / 2});
+    if (form < 3) builder_.open_if(condition, {});
+    if (form == 0) builder_.jump(false, {});
+    if (form == 1) builder_.store(random_.pick(cells), x[1], {});
+    if (form == 1) builder_.open_else();
+    const Expr value =
+        random_.pick({x[0], fold_back(x[0] + x[1] + 1), select(condition, x[0], x[1])});
+    if (form > 0) builder_.store(random_.pick(cells), value, {});
+    if (form < 3) builder_.close();
+  }
+  builder_.close();
+}
+
+/// In a loop, the tile outlives the trip that filled it.
+void Generator::reload() {
+  const Tile tile = any_tile();
+  if (!tile.writable) return;
+  if (random_.percent(40)) store(tile);
+  builder_.copy(input(tile.buffer->type, tile.buffer->extents()), tile.buffer, true, {});
+}
+
+/// How many is known only when the kernel runs.
+void Generator::copy_some_rows() {
+  const Tile tile = any_tile();
+  const Shape shape = tile.buffer->extents();
+  const bool loads = tile.writable && random_.percent(50);
+  Region far = loads ? input(tile.buffer->type, shape) : output(tile.buffer->type, shape);
+  Region near = whole(tile.buffer);
+  if (near.axes().empty()) return;
+  const int which = random_.between(0, static_cast<int>(near.axes().size()) - 1);
+  const auto most = static_cast<int>(shape[near.axes()[which]]);
+  const Expr count = random_.percent(50) ? scalar(random_.between(0, most))
+                                         : max(most - 5 * coordinate().value - 1, 0);
+  far.extents[far.axes()[which]] = count;
+  near.extents[near.axes()[which]] = count;
+  loads ? builder_.copy(far, near, true, {}) : builder_.copy(near, far, true, {});
+}
+
+/// A copy is complete before what depends on it. In a loop, each trip reads what the last stored.
+void Generator::pass_through_global() {
+  const Tile from = any_tile();
+  if (from.wide) return;
+  const Shape shape = from.buffer->extents();
+  const Coordinate visit = std::exchange(visit_, {});
+  const Region place = output(from.buffer->type, shape);
+  visit_ = visit;
+  const Buffer to = allocate(from.buffer->type, shape, home());
+  const bool stores_first = random_.percent(50);
+  if (stores_first) builder_.copy(from.buffer, place, true, {});
+  builder_.copy(place, to, true, {});
+  if (!stores_first) builder_.copy(from.buffer, place, true, {});
+  tiles_.push_back({to});
+}
+
+/// Only integers, since the sign of a zero is left open.
+void Generator::view_as_bytes() {
+  const Type type = random_.pick({i16, i32, i32, i64});
+  Shape extents = shape();
+  const Tile tile = obtain(type, extents, home());
+  const Type part = random_.pick({i8, i8, i16, Type{Type::UInt, type.bits}});
+  extents.back() *= type.bits / part.bits;
+  const Buffer bytes = view(tile.buffer, part, to_exprs(extents), {});
+  builder_.copy(bytes, output(part, extents), true, {});
+  if (part.is_signed_integer())
+    tiles_.push_back({.buffer = bytes, .wide = true, .writable = false});
 }
 
 /// Between parts of two tiles, or of one, or from a tensor into a part of a tile.
@@ -168,7 +263,7 @@ void Generator::reshape() {
 
 void Generator::transpose() {
   const Tile from = any_tile();
-  if (!is_matrix(from.buffer) || std::ranges::min(from.buffer->extents()) == 1) return;
+  if (from.buffer->rank() != 2 || std::ranges::min(from.buffer->extents()) == 1) return;
   const Shape shape = from.buffer->extents();
   const Buffer to = allocate(from.buffer->type, {shape[1], shape[0]}, home());
   builder_.transpose(from.buffer, to, {});
@@ -216,81 +311,6 @@ void Generator::atomic_tile() {
   const Expr bin = make_load(totals, {index(at, shape, bins)});
   builder_.atomic(kind, bin, fold_back(make_load(source.buffer, at)), MemoryOrder::Relaxed, {});
   builder_.close();
-}
-
-Type Generator::operand_type() {
-  if (random_.percent(4)) return random_.pick({f64, i4, tf32});
-  return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e5m2, i8});
-}
-
-Type Generator::accumulator_type(Type operands) {
-  if (operands.is_integer()) return i32;
-  if (operands == f64) return f64;
-  return operands == f16 && random_.percent(20) ? f16 : f32;
-}
-
-void Generator::multiply(const Tile& c, Type operands, int64_t k, const Expr& clear,
-                         bool fresh_operands) {
-  sample_.features.insert("gemm");
-  const GemmFlags flags{
-      random_.percent(20), random_.percent(50), clear,
-      random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
-  const auto matrix = [&](int64_t across, bool k_first, int percent_shared) -> Region {
-    const Scope scope = random_.percent(percent_shared) ? Scope::Shared : Scope::Fragment;
-    const int halves = k <= 64 && random_.percent(12) ? 2 : 1;
-    const auto ordered = [&](auto x, auto depth) {
-      return k_first ? std::vector{depth, x} : std::vector{x, depth};
-    };
-    const Shape shape = ordered(across, halves * k);
-    const Tile tile = fresh_operands && random_.percent(85) ? load(operands, shape, scope)
-                                                            : obtain(operands, shape, scope);
-    const Expr half = halves == 1 ? 0 : random_.percent(70) ? Expr(1) : coordinate().value % 2;
-    return {make_address(tile.buffer, ordered(Expr(0), half * k)), to_exprs(ordered(across, k))};
-  };
-  const Region a = matrix(c.buffer->extents()[0], flags.transpose_a, fresh_operands ? 85 : 55);
-  const Region b = matrix(c.buffer->extents()[1], !flags.transpose_b, 90);
-  builder_.gemm(a, b, c.buffer, flags, {});
-}
-
-/// Often chained: an earlier result gives the shape of A, or is the accumulator again.
-void Generator::gemm() {
-  const Type operands = operand_type();
-  const Type sum = accumulator_type(operands);
-  const auto earlier = find([](const Tile& tile) {
-    return is_matrix(tile.buffer) && std::ranges::max(tile.buffer->extents()) <= 130;
-  });
-  Shape mnk{tidy_ ? random_.pick({16, 32, 64, 64, 64, 128}) : extent(), extent(),
-            std::min<int64_t>(extent(), 72)};
-  if (earlier && random_.percent(60)) {
-    const Buffer& buffer = earlier->buffer;
-    if (earlier->wide && buffer->type == sum && buffer->scope == Scope::Fragment &&
-        random_.percent(50)) {
-      return multiply(*earlier, operands, mnk[2], random_.percent(20) ? uniform_condition() : false,
-                      false);
-    }
-    mnk = {buffer->extents()[0], std::min<int64_t>(mnk[1], 72), buffer->extents()[1]};
-  }
-  const Tile c{allocate(sum, {mnk[0], mnk[1]}, Scope::Fragment), true};
-  const int start = random_.between(0, 3);
-  if (start == 0) builder_.copy(input(sum, {mnk[0], mnk[1]}), c.buffer, true, {});
-  if (start == 1) builder_.fill(c.buffer, 0, {});
-  multiply(c, operands, mnk[2], start > 1, false);
-  tiles_.push_back(c);
-}
-
-void Generator::pipelined_gemm() {
-  const Type operands = operand_type();
-  const Shape shape{tidy_ ? random_.pick({32, 64, 64, 128, 128}) : extent(), extent()};
-  const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 32 : 64);
-  const Tile c{allocate(accumulator_type(operands), shape, Scope::Fragment), true};
-  builder_.fill(c.buffer, 0, {});
-  tiles_.push_back(c);
-  loop(LoopKind::Pipelined, [&](const Expr& trip) {
-    const size_t outer = tiles_.size();
-    multiply(c, operands, k, random_.percent(20) ? trip == 0 : false, true);
-    if (random_.percent(70)) return tiles_.resize(outer);
-    steps(random_.between(1, 2));
-  });
 }
 
 }  // namespace tilewright::fuzz

@@ -1,0 +1,109 @@
+// The generator's gemms.
+#include <algorithm>
+
+#include "generator.h"
+
+namespace tilewright::fuzz {
+
+Type Generator::operand_type() {
+  if (random_.percent(4)) return random_.pick({f64, i4, tf32});
+  return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e5m2, i8});
+}
+
+Type Generator::accumulator_type(Type operands) {
+  if (operands.is_integer()) return i32;
+  if (operands == f64) return f64;
+  return operands == f16 && random_.percent(20) ? f16 : f32;
+}
+
+void Generator::multiply(const Region& c, Type operands, int64_t k, const Expr& clear,
+                         bool fresh_operands) {
+  sample_.features.insert("gemm");
+  const GemmFlags flags{
+      random_.percent(20), random_.percent(50), clear,
+      random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
+  const auto matrix = [&](int64_t across, bool k_first, int percent_shared) -> Region {
+    const Scope scope = random_.percent(percent_shared) ? Scope::Shared : Scope::Fragment;
+    const Type type = operands == e4m3 && random_.percent(20) ? e5m2 : operands;
+    if (across > 1 && k > 1 && across * k <= 4096 && random_.percent(6)) {
+      const Shape stack = k_first ? Shape{2, k, across} : Shape{2, across, k};
+      const Buffer tile = obtain(type, stack, scope).buffer;
+      return {make_address(tile, {coordinate().value % 2, 0, 0}), {1, stack[1], stack[2]}};
+    }
+    const int halves = k <= 64 && random_.percent(12) ? 2 : 1;
+    const auto ordered = [&](auto x, auto depth) {
+      return k_first ? std::vector{depth, x} : std::vector{x, depth};
+    };
+    const Shape shape = ordered(across, halves * k);
+    const Tile tile = fresh_operands && random_.percent(85) ? load(type, shape, scope)
+                                                            : obtain(type, shape, scope);
+    const Expr half = halves == 1 ? 0 : random_.percent(70) ? Expr(1) : coordinate().value % 2;
+    return {make_address(tile.buffer, ordered(Expr(0), half * k)), to_exprs(ordered(across, k))};
+  };
+  const Region a =
+      matrix(constant(c.extents[c.axes(2)[0]]), flags.transpose_a, fresh_operands ? 85 : 55);
+  const Region b = matrix(constant(c.extents[c.axes(2)[1]]), !flags.transpose_b, 90);
+  builder_.gemm(a, b, c, flags, {});
+}
+
+/// Often chained: an earlier result gives the shape of A, or is the accumulator again.
+void Generator::gemm() {
+  const Type operands = operand_type();
+  const Type sum = accumulator_type(operands);
+  const auto earlier = find([](const Tile& tile) {
+    return tile.buffer->rank() == 2 && tile.buffer->elements() <= 8192 &&
+           std::ranges::max(tile.buffer->extents()) <= 130;
+  });
+  Shape mnk{tidy_ ? random_.pick({16, 32, 64, 64, 64, 128}) : extent(), extent(),
+            std::min<int64_t>(extent(), 72)};
+  if (earlier && random_.percent(60)) {
+    const Buffer& buffer = earlier->buffer;
+    if (earlier->wide && earlier->writable && buffer->type == sum &&
+        buffer->scope == Scope::Fragment && random_.percent(50)) {
+      return multiply(whole(buffer), operands, mnk[2],
+                      random_.percent(20) ? uniform_condition() : false, false);
+    }
+    mnk = {buffer->extents()[0], std::min<int64_t>(mnk[1], 72), buffer->extents()[1]};
+  }
+  const Tile c{allocate(sum, {mnk[0], mnk[1]}, Scope::Fragment), true};
+  const int start = random_.between(0, 3);
+  if (start == 0) builder_.copy(input(sum, {mnk[0], mnk[1]}), c.buffer, true, {});
+  if (start == 1) builder_.fill(c.buffer, 0, {});
+  multiply(whole(c.buffer), operands, mnk[2], start > 1, false);
+  tiles_.push_back(c);
+}
+
+void Generator::gemm_into_part() {
+  const Type operands = operand_type();
+  const Shape part{std::min<int64_t>(extent(), 64), std::min<int64_t>(extent(), 64)};
+  const int axis = random_.between(0, 1);
+  Shape shape = part;
+  shape[axis] *= 2;
+  const Type sum = operands.is_float() && random_.percent(30) ? f16 : accumulator_type(operands);
+  const Buffer c = load(sum, shape, Scope::Fragment).buffer;
+  tiles_.pop_back();
+  std::vector<Expr> corner{0, 0};
+  corner[axis] = (random_.percent(70) ? Expr(1) : coordinate().value % 2) * part[axis];
+  multiply({make_address(c, corner), to_exprs(part)}, operands, 32, random_.percent(30), false);
+  tiles_.push_back({c, true});
+}
+
+void Generator::pipelined_gemm() {
+  const Type operands = operand_type();
+  Shape shape{tidy_ ? random_.pick({32, 64, 64, 128, 128}) : extent(), extent()};
+  if (tidy_ && threads_ >= 256 && operands.bits <= 16 && random_.percent(15)) {
+    shape = random_.pick<Shape>({{128, 256}, {256, 64}, {192, 96}, {128, 176}});
+  }
+  const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 32 : 64);
+  const Tile c{allocate(accumulator_type(operands), shape, Scope::Fragment), true};
+  builder_.fill(c.buffer, 0, {});
+  tiles_.push_back(c);
+  loop(LoopKind::Pipelined, [&](const Expr& trip) {
+    const size_t outer = tiles_.size();
+    multiply(whole(c.buffer), operands, k, random_.percent(20) ? trip == 0 : false, true);
+    if (random_.percent(70)) return tiles_.resize(outer);
+    steps(random_.between(1, 2));
+  });
+}
+
+}  // namespace tilewright::fuzz
