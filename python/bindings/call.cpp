@@ -100,6 +100,10 @@ TensorView Call::import_tensor(const Parameter& parameter, nb::handle object) {
                              nb::str(nb::getattr(object, "dtype", nb::none())).c_str()));
   }
   if (!device) refuse(parameter, "is on a device that is neither the CPU nor a CUDA GPU");
+  if (tensor.rank == 0) {  // The builder, too, makes a shape of no dimensions into (1,).
+    static constexpr int64_t kOne = 1;
+    tensor.rank = 1, tensor.shape = &kOne, tensor.strides = nullptr;
+  }
   if (!first_tensor_) first_tensor_ = object, api_ = api, device_ = device;
   return {static_cast<char*>(tensor.data) + tensor.offset_bytes, *type,
           std::span(tensor.shape, tensor.rank), tensor.strides, *device};

@@ -10,6 +10,9 @@
 namespace tilewright {
 namespace {
 
+/// Every walk of an expression takes time for each node, and stack for each level.
+constexpr int kLargestExpression = 8192;
+
 uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * 0x9E3779B97F4A7C15;
   return hash ^ (hash >> 29);
@@ -24,6 +27,12 @@ Expr seal(ExprNode node) {
   for (const Expr& arg : node.args) {
     hash = mix(hash, arg->hash);
     node.has_load |= arg->has_load;
+    node.size += arg->size;
+  }
+  if (node.size > kLargestExpression) {
+    throw CompileError(Loc::unknown(),
+                       format("an expression has more than {} operations", kLargestExpression))
+        .hint("name its parts in the kernel or a macro, so that each is computed once");
   }
   node.hash = hash;
   return Expr(std::make_shared<ExprNode>(std::move(node)));

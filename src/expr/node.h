@@ -83,6 +83,7 @@ struct ExprNode {
   /// A load is part of the statement that evaluates it: an expression that has one is never
   /// moved past a store, and never becomes a fact.
   bool has_load = false;
+  int size = 1;       ///< Nodes in the tree; one that is shared counts each time.
   uint64_t hash = 0;  ///< Equal for expressions that are the `same`. It never decides an order.
   std::vector<Expr> args;
   int64_t integer = 0;       ///< Of a constant: its value. Of a variable: its order of creation.

@@ -53,6 +53,17 @@ def test_a_tensor_may_require_grad_and_a_kernel_may_serve_backward(target):
     assert (x.grad == 3).all()
 
 
+def test_a_tensor_of_no_dimensions(target):
+    @tilewright.jit
+    def increment(X: T.Tensor((), "int32")):
+        with T.Kernel(1, threads=1):
+            X[()] += 1
+
+    x = torch.tensor(4).int()
+    increment(x)
+    assert x == 5
+
+
 def test_scalars_of_every_kind(target):
     @tilewright.jit
     def record(a: T.float32, b: T.int64, c: T.bool, d: T.float16, e: T.uint8, blocks):

@@ -19,6 +19,12 @@ def python_loop(A):
         A[i] = 0
 
 
+def python_squares(x):
+    for _ in range(40):
+        x = x * x + x  # <-
+    return x
+
+
 def rebound_in_branch(A):
     v = 1
     if A[0] > 0:
@@ -203,6 +209,14 @@ def unknown_name(A):
     T.tcgen05_gemm(A, A, A)  # <-
 
 
+def unknown_option(A):
+    T.reduce_sum(A, A, in_cluster=True)  # <-
+
+
+def enormous_expression(A):
+    A[0] = python_squares(A[0])
+
+
 def thread_layout(A):
     tile = T.alloc_fragment(4, "int32")
     T.annotate_layout({tile: T.Fragment((4,), forward_fn=lambda i: (i, 0))})  # <-
@@ -246,6 +260,8 @@ MISTAKES = {
     unknown_order: "'strict'",
     nested_launch: "inside another",
     unknown_name: "`T.tcgen05_gemm` is not supported",
+    unknown_option: "'in_cluster', which is not supported",
+    enormous_expression: "an expression has more than",
     thread_layout: "`T.Fragment` layouts are not supported",
 }
 

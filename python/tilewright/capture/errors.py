@@ -24,6 +24,16 @@ def here() -> Loc:
     return Loc(frame.f_code.co_filename, frame.f_lineno, macro_call.get())
 
 
+def origin(failure: BaseException) -> Loc:
+    """The innermost line that is not ours among those that `failure` has passed through."""
+    found, entry = here(), failure.__traceback__
+    while entry:
+        if not (file := entry.tb_frame.f_code.co_filename).startswith(_PACKAGE):
+            found = Loc(file, entry.tb_lineno, macro_call.get())
+        entry = entry.tb_next
+    return found
+
+
 def error(message: str, hint: str = "", at: Loc | None = None) -> CompileError:
     return CompileError((at or here()).describe(message) + (hint and f"\nhint: {hint}"))
 

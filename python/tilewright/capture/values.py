@@ -77,6 +77,8 @@ def is_dynamic(value: object) -> bool:
 def static_int(value: Any, what: str) -> int:
     if is_dynamic(value) or not isinstance(value, Expr | numbers.Integral):
         raise error(f"{what} must be an integer known at compile time, but is {value!r}")
+    if not -(2**31) <= int(value) < 2**31:
+        raise error(f"{what} cannot be {value}")
     return int(value)
 
 

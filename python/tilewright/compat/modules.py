@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -48,7 +48,8 @@ def _compute_version(target: Any = None) -> str:
 
 
 def _public(module: ModuleType) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    members = vars(module).items()
+    return {n: x for n, x in members if not n.startswith("_") and not isinstance(x, ModuleType)}
 
 
 def _contents() -> dict[str, dict[str, Any]]:
@@ -57,8 +58,7 @@ def _contents() -> dict[str, dict[str, Any]]:
         "get_swizzle_layout": layout.get_swizzle_layout,
         "make_mma_swizzle_layout": layout.make_mma_swizzle_layout,
     }
-    tensor_utilities = {
-        "TensorSupplyType": profiler.TensorSupplyType,
+    utilities = {
         "get_tensor_supply": profiler.get_tensor_supply,
         "torch_assert_close": testing.torch_assert_close,
         "map_torch_type": lambda name: dtypes.dtype(name).as_torch(),
@@ -79,7 +79,7 @@ def _contents() -> dict[str, dict[str, Any]]:
         "Buffer": Buffer,
     }
     return {
-        "tilelang": {name: getattr(tilewright, name) for name in tilewright.__all__}
+        "tilelang": _public(tilewright)
         | cache
         | {
             "__file__": tilewright.__file__,
@@ -91,30 +91,26 @@ def _contents() -> dict[str, dict[str, Any]]:
             "set_log_level": _nothing,
         },
         "tilelang.autotuner": _public(autotuner) | {"__all__": autotuner.__all__},
-        "tilelang.cache": cache,
+        "tilelang.cache": {},
         "tilelang.carver.arch.driver": {"get_num_sms": lambda *gpu: targets.multiprocessors()},
         "tilelang.contrib.nvcc": {
             "get_target_compute_version": _compute_version,
             "parse_compute_version": lambda text: tuple(map(int, text.split(".")[:2])),
         },
         "tilelang.cuda.intrinsics": swizzles,
-        "tilelang.cuda.intrinsics.layout.mma_layout": swizzles,
-        "tilelang.env": cache,
+        "tilelang.env": {},
         "tilelang.intrinsics": swizzles,
-        "tilelang.intrinsics.mma_layout": swizzles,
+        "tilelang.language": _public(language),
+        "tilelang.language.dtypes": {},
+        "tilelang.language.fp8": _public(language.fp8),
         "tilelang.layout": _public(layout),
         "tilelang.math": _public(math),
         "tilelang.profiler": _public(profiler),
-        "tilelang.profiler.bench": {"do_bench": profiler.do_bench},
         "tilelang.testing": _public(testing),
         "tilelang.tileop.base": {"GemmWarpPolicy": tiles.GemmWarpPolicy},
-        "tilelang.transform": {
-            "PassConfigKey": tilewright.PassConfigKey,
-            "simplify_prim_func": lambda factory: factory,
-        },
-        "tilelang.utils": tensor_utilities,
-        "tilelang.utils.target": tensor_utilities,
-        "tilelang.utils.tensor": tensor_utilities,
+        "tilelang.transform": {"simplify_prim_func": lambda factory: factory},
+        "tilelang.utils": utilities,
+        "tilelang.utils.tensor": {},
         "tvm": {"DataType": dtypes.dtype},
         "tvm.target": {"Target": _Target},
         "tvm.tir": tir,
@@ -129,44 +125,53 @@ class _Unsupported(type):
         return unsupported(cls.__name__)()
 
     def __getattr__(cls, name: str) -> Any:
-        return _missing_member(cls.__name__)(name)
-
-
-def _missing_member(owner: str) -> Callable[[str], Any]:
-    def member(name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _Unsupported(f"{owner}.{name}", (), {})
+        return _Unsupported(f"{cls.__name__}.{name}", (), {})
 
-    return member
+
+class _StandIn(ModuleType):
+    """A module that has its own members, those of the packages above it, and every other name."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        package = self.__name__
+        while package:
+            if name in (members := vars(sys.modules[package])):
+                return members[name]
+            if package == "tilelang.language":
+                return getattr(language, name)
+            package = package.rpartition(".")[0]
+        return _Unsupported(f"{self.__name__}.{name}", (), {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the module `tilelang.jit` must not replace the function of that name."""
+        if not (isinstance(value, _StandIn) and name in vars(self)):
+            super().__setattr__(name, value)
 
 
 class _Importer:
-    """Makes every other module under `tilelang` and `tvm` importable, with nothing usable in it."""
+    """Makes every module under `tilelang` and `tvm` importable."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         ours = name.partition(".")[0] in ("tilelang", "tvm")
         return ModuleSpec(name, self, is_package=True) if ours else None  # type: ignore[arg-type]
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        pass
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _missing_member(module.__name__)
+        pass
 
 
 def install() -> None:
     if any(isinstance(finder, _Importer) for finder in sys.meta_path):
         return
     if "tilelang" in sys.modules:
-        raise error(
-            "TileLang is already imported", "call `install_as_tilelang` before importing it"
-        )
+        hint = "call `install_as_tilelang` before importing it"
+        raise error("TileLang is already imported", hint)
     sys.meta_path.insert(0, _Importer())
     for name, members in _contents().items():
-        __import__(name)
-        vars(sys.modules[name]).update(members)
-
+        vars(import_module(name)).update(members)
     vars(sys.modules["tilelang"])["tvm"] = sys.modules["tilelang.tvm"] = sys.modules["tvm"]
-    for module in (language, language.dtypes, language.fp8):
-        sys.modules[module.__name__.replace("tilewright", "tilelang")] = module

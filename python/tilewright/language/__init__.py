@@ -12,7 +12,6 @@ from tilewright.capture.functions import prim_func as prim_func
 from tilewright.capture.parameters import Ref as Ref
 from tilewright.capture.parameters import StridedTensor as StridedTensor
 from tilewright.capture.parameters import Tensor as Tensor
-from tilewright.language import dtypes as dtypes
 from tilewright.language import fp8 as fp8
 from tilewright.language.hints import *
 from tilewright.language.loops import *

@@ -12,6 +12,8 @@ from tilelang.cuda.intrinsics import get_swizzle_layout
 from tilelang.engine.callback import register_cuda_postproc_callback
 from tilelang.intrinsics import make_mma_swizzle_layout
 from tilelang.intrinsics.mma_macro_generator import TensorCoreIntrinEmitter
+from tilelang.jit.kernel import JITKernel
+from tilelang.language.copy import copy
 from tilelang.language.fp8 import determine_fp8_type
 from tilelang.profiler.bench import do_bench
 from tilelang.tileop.base import GemmWarpPolicy
@@ -23,7 +25,12 @@ from tvm import tir, tirx
 import tilewright
 
 assert {"autotune", "AutoTuner", "set_autotune_inputs"} <= globals().keys()
-assert jit is tilewright.jit and T is tilewright.language and do_bench is tl.profiler.do_bench
+assert (
+    jit is tilewright.jit
+    and T.copy is tilewright.language.copy
+    and do_bench is tl.profiler.do_bench
+)
+assert tl.jit is jit and JITKernel is tl.JITKernel and copy is T.copy
 assert tvm.DataType("half").bits == DataType(tilelang.language.dtypes.float16).bits == 16
 assert GemmWarpPolicy is T.GemmWarpPolicy and TensorSupplyType is tl.TensorSupplyType
 assert PassConfigKey.TL_DISABLE_TMA_LOWER == "tl.disable_tma_lower"
