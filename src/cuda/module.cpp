@@ -29,7 +29,7 @@ EncodedTensorMap encode(const Driver& driver, const TensorMapSpec& spec) {
 }
 
 /// A map depends only on its description, so each thread keeps the ones that it used last.
-EncodedTensorMap encode_cached(const Driver& driver, const TensorMapSpec& spec) {
+const EncodedTensorMap& encode_cached(const Driver& driver, const TensorMapSpec& spec) {
   constexpr int kSlotBits = 7;
   struct Entry {
     EncodedTensorMap map;

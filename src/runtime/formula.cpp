@@ -1,6 +1,7 @@
 #include "runtime/formula.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "support/check.h"
 #include "support/formats.h"
@@ -8,7 +9,6 @@
 namespace tilewright {
 namespace {
 
-/// Whether plain arithmetic on `int64_t` is right for the type.
 bool is_plain(Type type) { return type == i32 || type == i64 || type == boolean; }
 
 int64_t held_form(const Expr& constant) {
@@ -18,6 +18,8 @@ int64_t held_form(const Expr& constant) {
 int64_t divide(Op op, int64_t a, int64_t b, const Loc& loc) {
   if (b == 0) throw ArgumentError(loc, "with these arguments, a size is divided by zero");
   const bool quotient = op == Op::FloorDiv || op == Op::TruncDiv;
+  if (b > 0 && a >= 0 && (b & (b - 1)) == 0)
+    return quotient ? a >> std::countr_zero<uint64_t>(b) : a & (b - 1);
   if (b == -1) return quotient ? static_cast<int64_t>(-static_cast<uint64_t>(a)) : 0;
   const bool adjust =
       (op == Op::FloorDiv || op == Op::FloorMod) && a % b != 0 && (a < 0) != (b < 0);
@@ -52,7 +54,8 @@ int Formula::append(const Expr& e, const Symbols& symbols) {
                                              "a tensor",
                                              e.str()));
   }
-  Node node{e->op, e.type(), 0, {}, 0};
+  Node node{e->op, e.type(),
+            is_plain(e.type()) && (e->args.empty() || is_plain(e->args[0].type()))};
   for (const Expr& arg : e->args) node.args.at(node.arity++) = append(arg, symbols);
   if (e->op == Op::Const) node.value = held_form(e);
   if (e->op == Op::Var) node.value = symbols.slot(e);
@@ -60,12 +63,8 @@ int Formula::append(const Expr& e, const Symbols& symbols) {
   return static_cast<int>(nodes_.size()) - 1;
 }
 
-int64_t Formula::evaluate(const Node& node, const Values& values) const {
-  if (node.op == Op::Const) return node.value;
-  if (node.op == Op::Var) return values.at(static_cast<int>(node.value));
-  if (!is_plain(node.type) || !is_plain(nodes_[node.args[0]].type)) {
-    return evaluate_by_folding(node, values);
-  }
+int64_t Formula::operate(const Node& node, const Values& values) const {
+  if (!node.is_plain) return evaluate_by_folding(node, values);
   const auto operand = [&](int i) { return evaluate(nodes_[node.args[i]], values); };
   const int64_t a = operand(0);
   const auto wrapping = static_cast<uint64_t>(a);
@@ -107,11 +106,6 @@ int64_t Formula::evaluate_by_folding(const Node& node, const Values& values) con
   if (result->op == Op::Const) return held_form(result);
   throw ArgumentError(values.symbols().loc(),
                       format("`{}` cannot be evaluated before the launch", result.str()));
-}
-
-std::optional<int> Formula::as_symbol() const {
-  if (nodes_.back().op != Op::Var) return std::nullopt;
-  return nodes_.back().value;
 }
 
 std::optional<int> Formula::linear_unknown(const Values& values) const {

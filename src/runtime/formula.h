@@ -69,13 +69,12 @@ class Formula {
   Formula() = default;
   Formula(const Expr& e, const Symbols& symbols) { append(e, symbols); }
 
-  int64_t operator()(const Values& values) const {
-    const Node& root = nodes_.back();
-    return root.op == Op::Const ? root.value : evaluate(root, values);
-  }
+  int64_t operator()(const Values& values) const { return evaluate(nodes_.back(), values); }
 
   /// The slot, if the formula is one symbol and nothing else.
-  std::optional<int> as_symbol() const;
+  std::optional<int> as_symbol() const {
+    return nodes_.back().op == Op::Var ? std::optional<int>(nodes_.back().value) : std::nullopt;
+  }
   /// The slot of the one symbol that has no value yet, if the formula is linear in it.
   std::optional<int> linear_unknown(const Values& values) const;
 
@@ -85,13 +84,18 @@ class Formula {
   struct Node {
     Op op;
     Type type;
+    bool is_plain;  ///< Arithmetic on `int64_t` is right for it.
     int arity;
     std::array<int, 3> args;
     int64_t value;  ///< Of a constant; or the slot of a variable.
   };
 
   int append(const Expr& e, const Symbols& symbols);
-  int64_t evaluate(const Node& node, const Values& values) const;
+  int64_t evaluate(const Node& node, const Values& values) const {
+    if (node.op == Op::Const) return node.value;
+    return node.op == Op::Var ? values.at(static_cast<int>(node.value)) : operate(node, values);
+  }
+  int64_t operate(const Node& node, const Values& values) const;
   int64_t evaluate_by_folding(const Node& node, const Values& values) const;
   int degree(const Node& node, int slot) const;
 

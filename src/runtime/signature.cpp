@@ -105,7 +105,7 @@ struct Signature::Given {
       strides.back() = 1;
     }
     if (view.data == nullptr) refuse(parameter, "has elements, but its address is null");
-    if (reinterpret_cast<uintptr_t>(view.data) % type.bytes() != 0) {
+    if ((reinterpret_cast<uintptr_t>(view.data) & (type.bytes() - 1)) != 0) {
       refuse(parameter, format("is not aligned to its {}-byte elements", type.bytes()));
     }
   }
