@@ -1,7 +1,7 @@
 # make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
 # make test       the C++ and Python tests
-# make test-full  those; the C++ tests built by g++ and under sanitizers; `pip install .`; and the
-#                 examples compiled by TileLang
+# make test-full  those; the C++ tests under sanitizers; `pip install .` and the C++ tests with g++;
+#                 and the examples compiled by TileLang
 # make lint       formatters, linters, types and the folder check
 # make carry      everything that tools/gpu needs on another machine, in carry/
 
@@ -23,11 +23,9 @@ test: build
 test-full: test test-toolchains
 
 test-toolchains: setup
-	for preset in release asan; do \
-	  cmake --preset $$preset -B build/$$preset-tests -DTILEWRIGHT_PYTHON=OFF \
-	    && cmake --build build/$$preset-tests -j $(JOBS) \
-	    && ctest --test-dir build/$$preset-tests --output-on-failure -j $(JOBS) || exit; \
-	done
+	cmake --preset asan
+	cmake --build --preset asan -j $(JOBS)
+	ctest --preset asan -j $(JOBS)
 	tools/check-install
 	tools/check-dialect
 
