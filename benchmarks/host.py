@@ -101,6 +101,7 @@ def time_launches(args):
 
     tilewright.install_as_tilelang()
     import dynamic_gemm
+    import int8_gemm
 
     bare = bare_launch_microseconds()
     print(f"bare driver launch, from C++      {bare:8.2f} us")
@@ -119,6 +120,11 @@ def time_launches(args):
         torch.testing.assert_close(c if out is None else out, expected, rtol=1e-2, atol=1e-2)
         ours = host_microseconds(kernel, arguments)
         print(f"{label:34}{ours:8.2f} us, {ours - bare:.2f} above bare")
+
+    a, b = torch.ones(2, 256, 256, dtype=torch.int8, device="cuda")
+    assert (int8_gemm.int8_matmul(a, b) == 256).all()
+    ours = host_microseconds(int8_gemm.int8_matmul, [(a, b)] * len(sets))
+    print(f"eager call, allocating its output {ours:8.2f} us, {ours - bare:.2f} above bare")
 
 
 def main():

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tilewright import _core
+from tilewright.capture.dtypes import dtype
 from tilewright.capture.eager import EagerFunction, Signature
 from tilewright.capture.errors import error, here
 from tilewright.capture.functions import PrimFunc, Source
@@ -17,7 +18,11 @@ from tilewright.capture.trace import NotTracing, recording
 from tilewright.capture.values import Expr, describe
 from tilewright.compiler import JITKernel
 
+Values = tuple[Any, ...]
+Sizes = tuple[int | None, ...]
+
 _OMITTED = object()
+_SIMPLE_TYPES = frozenset({bool, type(None), dtype})
 _OPTIONS = frozenset(inspect.signature(JITKernel.__init__).parameters) - {"self", "func"}
 
 
@@ -40,6 +45,8 @@ def cache_key(value: Any) -> Any:
     kind = type(value)
     if kind is int or kind is str:
         return value
+    if kind in _SIMPLE_TYPES:
+        return kind, value
     if isinstance(value, tuple | list):
         return kind, *map(cache_key, value)
     if isinstance(value, dict):
@@ -52,6 +59,10 @@ def cache_key(value: Any) -> Any:
         hint = "pass a hashable value, such as a tuple or a frozen dataclass"
         raise error(f"a static argument selects a kernel, which {describe(value)} cannot", hint)
     return kind, value
+
+
+def _call_key(args: Values, kwargs: dict[str, Any]) -> Hashable:
+    return len(args), *map(cache_key, args), *kwargs, *map(cache_key, kwargs.values())
 
 
 class JITFunction:
@@ -100,7 +111,7 @@ class JITFunction:
         """Known once the function has been called or traced."""
         return isinstance(self._style, _Eager)
 
-    def _find_style(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Lazy | _Eager:
+    def _find_style(self, args: Values, kwargs: dict[str, Any]) -> _Lazy | _Eager:
         """A function whose text does not show its style is lazy if it runs as plain Python."""
         if self._style is None:
             assert self._source is not None
@@ -126,18 +137,18 @@ class _Lazy:
         """What `try_tracing` made, so that the factory does not run twice."""
         self.kernels: dict[Hashable, JITKernel] = {}
 
-    def try_tracing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def try_tracing(self, args: Values, kwargs: dict[str, Any]) -> bool:
         try:
             function = self._make(args, kwargs)
         except NotTracing:
             return False
-        self.functions[cache_key((args, kwargs))] = function
+        self.functions[_call_key(args, kwargs)] = function
         return True
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
-        return self.functions.pop(cache_key((args, kwargs)), None) or self._make(args, kwargs)
+    def trace(self, args: Values, kwargs: dict[str, Any]) -> PrimFunc:
+        return self.functions.pop(_call_key(args, kwargs), None) or self._make(args, kwargs)
 
-    def _make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
+    def _make(self, args: Values, kwargs: dict[str, Any]) -> PrimFunc:
         with recording(None):
             function = self.factory(*args, **kwargs)
         if not isinstance(function, PrimFunc):
@@ -145,13 +156,31 @@ class _Lazy:
             raise error(f"`{name}` must return a @T.prim_func, but returned {describe(function)}")
         return function
 
-    def kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
-        key = cache_key((args, kwargs))
-        if key not in self.kernels:
-            self.kernels.setdefault(key, JITKernel(self.trace(args, kwargs), **self.options))
-        return self.kernels[key]
+    def kernel(self, args: Values, kwargs: dict[str, Any]) -> JITKernel:
+        key = _call_key(args, kwargs)
+        return self.kernels.get(key) or self.kernels.setdefault(
+            key, JITKernel(self.trace(args, kwargs), **self.options)
+        )
 
     call = kernel
+
+
+class _Family:
+    """The kernels of an eager function for one choice of its static arguments."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.inputs, self.constants = signature
+        self.kernels: dict[Sizes, JITKernel] = {}
+        # Where each constant is first a plain size, a warm call can read them all in one step.
+        firsts = [places[0] for places in self.constants.values()]
+        plain = not any(place.is_stride or place.packing > 1 for place in firsts)
+        self.places = [(place.parameter, place.dimension) for place in firsts] if plain else []
+
+    def find(self, values: Values) -> JITKernel | None:
+        try:
+            return self.kernels[tuple([values[i].shape[axis] for i, axis in self.places])]
+        except (AttributeError, LookupError):
+            return None
 
 
 class _Eager:
@@ -163,44 +192,42 @@ class _Eager:
         self.options = options
         self.bind = source.binder()
         self.bind_partly = source.binder(dict.fromkeys(source.parameters, _OMITTED))
-        self.variants: dict[Hashable, tuple[Signature, dict[Hashable, JITKernel]]] = {}
+        self.families: dict[Hashable, _Family] = {}
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Values, kwargs: dict[str, Any]) -> Any:
         try:
             values = self.bind(*args, **kwargs)
         except TypeError as mismatch:
             raise _core.ArgumentError(here().describe(str(mismatch))) from None
-        signature, kernels = self._variant(values)
-        read = self.function.read_constant
-        sizes = tuple([read(places, values) for places in signature.constants.values()])
-        kernel = kernels.get(sizes) or self._kernel(values, sizes)
-        return kernel(*[values[position] for position in signature.inputs])
+        family = self._family(values)
+        if (kernel := family.find(values)) is None:
+            read = self.function.read_constant
+            kernel = self._kernel(values, tuple(read(p, values) for p in family.constants.values()))
+        return kernel(*[values[position] for position in family.inputs])
 
-    def kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+    def kernel(self, args: Values, kwargs: dict[str, Any]) -> JITKernel:
         return self._kernel(*self._resolve(args, kwargs))
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
+    def trace(self, args: Values, kwargs: dict[str, Any]) -> PrimFunc:
         return self._trace(*self._resolve(args, kwargs))
 
-    def _variant(self, values: tuple[Any, ...]) -> tuple[Signature, dict[Hashable, JITKernel]]:
+    def _family(self, values: Values) -> _Family:
         key = tuple([cache_key(values[position]) for position in self.function.static])
-        if (variant := self.variants.get(key)) is None:
-            variant = self.variants.setdefault(key, (self.function.signature(values), {}))
-        return variant
+        return self.families.get(key) or self.families.setdefault(
+            key, _Family(self.function.signature(values))
+        )
 
-    def _trace(self, values: tuple[Any, ...], sizes: tuple[int | None, ...]) -> PrimFunc:
-        names = self._variant(values)[0].constants
+    def _trace(self, values: Values, sizes: Sizes) -> PrimFunc:
+        names = self._family(values).constants
         return self.function.trace(values, dict(zip(names, sizes, strict=True)))
 
-    def _kernel(self, values: tuple[Any, ...], sizes: tuple[int | None, ...]) -> JITKernel:
-        kernels = self._variant(values)[1]
-        if sizes not in kernels:
-            kernels.setdefault(sizes, JITKernel(self._trace(values, sizes), **self.options))
-        return kernels[sizes]
+    def _kernel(self, values: Values, sizes: Sizes) -> JITKernel:
+        kernels = self._family(values).kernels
+        return kernels.get(sizes) or kernels.setdefault(
+            sizes, JITKernel(self._trace(values, sizes), **self.options)
+        )
 
-    def _resolve(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    def _resolve(self, args: Values, kwargs: dict[str, Any]) -> tuple[Values, Sizes]:
         """The parameters' values and the sizes, when some tensors may have been left out."""
         source = self.function.source
         named = {name: kwargs[name] for name in kwargs if name not in source.parameters}
@@ -208,7 +235,7 @@ class _Eager:
         for position in self.function.static:
             if values[position] is _OMITTED:
                 raise error(f"`{source.name}` needs a value for `{source.parameters[position]}`")
-        constants = self._variant(values)[0].constants
+        constants = self._family(values).constants
         for name in named.keys() - constants.keys():
             raise error(f"`{source.name}` has no parameter or `T.const` size named `{name}`")
 

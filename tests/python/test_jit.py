@@ -179,6 +179,17 @@ def test_the_disk_cache_is_keyed_on_content(tmp_path, monkeypatch):
     assert [is_cached(1), is_cached(1)] == [False, True]
 
 
+def test_a_file_that_is_edited_and_run_again_is_read_again(sim, tmp_path):
+    file = tmp_path / "edited.py"
+    for dtype in ("int8", "float16"):
+        file.write_text(
+            f"def clear(X):\n    X: T.Tensor(1, {dtype!r})\n    with T.Kernel(1): T.clear(X)\n"
+        )
+        namespace = {"T": T}
+        exec(compile(file.read_text(), file, "exec", dont_inherit=True), namespace)
+        assert tilewright.jit(namespace["clear"]).get_tir().params[0].dtype == dtype
+
+
 def test_threads_trace_compile_and_launch_at_once(target):
     def fill(value):
         return tilewright.compile(filler(value), out_idx=0)()[0].item()

@@ -54,7 +54,8 @@ class Rewritten(NamedTuple):
 
 def rewrite(code: CodeType, visible: frozenset[str] = frozenset()) -> Rewritten:
     """Its parameters become the frame, then the original's in `co_varnames` order, by position."""
-    return _rewrite(code, code.co_filename, visible)  # Equal code may come from two files.
+    # Code objects compare equal even if their files or the annotations in their bodies differ.
+    return _rewrite(code, id(code), visible)
 
 
 def parameter_names(code: CodeType) -> tuple[str, ...]:
@@ -63,14 +64,14 @@ def parameter_names(code: CodeType) -> tuple[str, ...]:
 
 
 @cache
-def _rewrite(code: CodeType, file: str, visible: frozenset[str]) -> Rewritten:
+def _rewrite(code: CodeType, identity: int, visible: frozenset[str]) -> Rewritten:
     source = _parse(code)
     rewriter = _Rewriter(code)
     inner = _define(source, source.name, [FRAME, *rewriter.parameters], rewriter.block(source.body))
     outer = _define(source, "enclosing", sorted({*code.co_freevars, *visible}), [inner])
     if source.name not in code.co_freevars:
         outer.body.insert(0, ast.Global([source.name], **_place(source)))
-    module = compile(ast.Module([outer], []), file, "exec", dont_inherit=True)
+    module = compile(ast.Module([outer], []), code.co_filename, "exec", dont_inherit=True)
     return Rewritten(only_child(only_child(module)), frozenset(rewriter.declared))
 
 
