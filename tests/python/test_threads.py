@@ -1,5 +1,7 @@
 """Thread-level code, and the barriers that the compiler adds to it."""
 
+import ctypes
+
 import pytest
 import torch
 
@@ -171,5 +173,6 @@ def test_printing(target, capfd):
         T.print(X, msg="tile")
 
     result.cpu()
+    ctypes.CDLL(None).fflush(None)
     printed = capfd.readouterr().out
     assert printed.count("141") == 1 and printed.count("tile") == 2

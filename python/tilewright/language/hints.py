@@ -11,11 +11,11 @@ from tilewright.capture.trace import builder
 from tilewright.capture.values import lift, static_int
 
 __all__ = [
-    *("Fragment", "Layout", "annotate_consumer_reg_alloc", "annotate_layout"),
-    *("annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "assume"),
-    *("disable_warp_group_reg_alloc", "evaluate", "fence_proxy_async", "func_attr"),
-    *("import_source", "no_set_max_nreg", "pdl_sync", "pdl_trigger", "set_max_nreg", "use_swizzle"),
-]
+    "Fragment", "Layout", "annotate_consumer_reg_alloc", "annotate_layout",
+    "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "assume",
+    "disable_warp_group_reg_alloc", "evaluate", "fence_proxy_async", "func_attr", "import_source",
+    "no_set_max_nreg", "pdl_sync", "pdl_trigger", "set_max_nreg", "use_swizzle",
+]  # fmt: skip
 
 
 class Layout:

@@ -13,9 +13,9 @@ from tilewright.capture.values import Expr, lift, lift_all, static_int
 from tilewright.language.hints import refuse_thread_layout
 
 __all__ = [
-    *("Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll", "Vectorized"),
-    *("grid", "loop_break", "serial", "unroll", "vectorized"),
-]
+    "Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll", "Vectorized", "grid",
+    "loop_break", "serial", "unroll", "vectorized",
+]  # fmt: skip
 
 _Kind = _core.LoopKind
 

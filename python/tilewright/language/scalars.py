@@ -12,14 +12,13 @@ from tilewright.capture.errors import error
 from tilewright.capture.values import Expr, Operation, apply, build, lift, settle
 
 __all__ = [
-    *("And", "Cast", "Not", "Or", "Select", "abs", "bitwise_and", "bitwise_not", "bitwise_or"),
-    *("bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "copysign", "cos", "erf", "exp"),
-    *("exp2", "fabs", "floor", "floordiv", "floormod", "if_then_else"),
-    *("index_to_coordinates", "infinity", "isfinite", "isinf", "isnan", "likely", "log"),
-    *("log1p", "log2", "max", "max_value", "min", "min_value", "popcount", "pow", "reinterpret"),
-    *("round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "tanh", "trunc"),
-    *("truncdiv", "truncmod"),
-]
+    "And", "Cast", "Not", "Or", "Select", "abs", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "copysign", "cos", "erf", "exp",
+    "exp2", "fabs", "floor", "floordiv", "floormod", "if_then_else", "index_to_coordinates",
+    "infinity", "isfinite", "isinf", "isnan", "likely", "log", "log1p", "log2", "max", "max_value",
+    "min", "min_value", "popcount", "pow", "reinterpret", "round", "rsqrt", "shift_left",
+    "shift_right", "sigmoid", "sin", "sqrt", "tanh", "trunc", "truncdiv", "truncmod",
+]  # fmt: skip
 
 
 def _function(operation: Operation, arity: int) -> Callable[..., Any]:

@@ -14,9 +14,9 @@ from tilewright.capture.trace import builder, current
 from tilewright.capture.values import Expr, lift, lift_all
 
 __all__ = [
-    *("alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var"),
-    *("const", "dynamic", "empty", "reshape", "symbolic", "view"),
-]
+    "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var",
+    "const", "dynamic", "empty", "reshape", "symbolic", "view",
+]  # fmt: skip
 
 _SCOPES = {
     "global": _core.Scope.GLOBAL,

@@ -16,12 +16,12 @@ from tilewright.language.scalars import And, Or
 from tilewright.language.tiles import consecutive
 
 __all__ = [
-    *("device_assert", "dp4a", "get_block_binding", "get_block_bindings", "get_block_extent"),
-    *("get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent"),
-    *("get_warp_idx", "print", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_threads"),
-    *("sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "warp_reduce_max"),
-    *("warp_reduce_min", "warp_reduce_sum", "ws"),
-]
+    "device_assert", "dp4a", "get_block_binding", "get_block_bindings", "get_block_extent",
+    "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent",
+    "get_warp_idx", "print", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_threads",
+    "sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "warp_reduce_max",
+    "warp_reduce_min", "warp_reduce_sum", "ws",
+]  # fmt: skip
 
 _WARP = 32
 _WARPGROUP = 128

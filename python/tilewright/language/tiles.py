@@ -14,10 +14,10 @@ from tilewright.capture.values import Expr, describe, lift, lift_all, static_int
 from tilewright.language.hints import refuse_thread_layout
 
 __all__ = [
-    *("GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min"),
-    *("c2d_im2col", "clear", "copy", "fill", "gemm", "im2col", "reduce", "reduce_absmax"),
-    *("reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "transpose"),
-]
+    "GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min",
+    "c2d_im2col", "clear", "copy", "fill", "gemm", "im2col", "reduce", "reduce_absmax",
+    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "transpose",
+]  # fmt: skip
 
 
 def copy(
