@@ -128,11 +128,9 @@ def fp8_gemm(size):
         partial(fp8_linear.scaled_matmul, size, size),
         tiles(
             "block_m block_n threads stages",
-            (128, 128, 256, 4),
-            (128, 128, 256, 6),
             (128, 256, 256, 4),
+            (128, 128, 256, 4),
             (192, 128, 384, 4),
-            (256, 128, 512, 4),
         ),
         make_inputs,
         lambda out, *inputs: check_rows(out, fp8_linear.reference_matmul(*inputs)),

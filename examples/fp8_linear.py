@@ -55,7 +55,7 @@ def quantize(K, block_rows=4, block_groups=8, threads=128):
 
 
 @tilelang.jit(out_idx=-1)
-def scaled_matmul(N, K, block_m=128, block_n=128, threads=256, stages=4):
+def scaled_matmul(N, K, block_m=128, block_n=256, threads=256, stages=4):
     assert K % GROUP == 0 and block_n in (GROUP, 2 * GROUP)
     M = T.dynamic("m")
     groups, wide = K // GROUP, block_n > GROUP

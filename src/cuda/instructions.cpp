@@ -251,8 +251,8 @@ class CallPrinter {
 
   std::string wgmma() {
     const bool a_in_registers = args_[1]->op == Op::Address;
-    const std::string name = prelude_.wgmma(call_.matrix, values_.is_float_array(args_[0]),
-                                            a_in_registers, is_const(args_[3], 0));
+    const std::string name =
+        prelude_.wgmma(call_.matrix, values_.is_float_array(args_[0]), a_in_registers);
     return format("{}({})", name,
                   joined({values_.pointer(args_[0]),
                           a_in_registers ? values_.pointer(args_[1]) : values_(args_[1]),

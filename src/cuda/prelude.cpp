@@ -227,8 +227,8 @@ std::string Prelude::mma(const MatrixForm& form, bool float_accumulator) {
                    name, operands.statement(instruction)));
 }
 
-std::string Prelude::wgmma(const MatrixForm& form, bool float_accumulator, bool a_in_registers,
-                           bool overwrites) {
+std::string Prelude::wgmma(const MatrixForm& form, bool float_accumulator, bool a_in_registers) {
+  const bool overwrites = form.fresh;
   const std::string shape = format("m64n{}k{}.{}.{}.{}", form.n, 256 / form.a.bits,
                                    ptx_name(form.accumulator), ptx_name(form.a), ptx_name(form.b));
   std::string name = format(

@@ -18,8 +18,7 @@ class Prelude {
   std::string use(std::string_view name);
   /// `float_accumulator` says whether the registers are declared as floats or as words.
   std::string mma(const MatrixForm& form, bool float_accumulator);
-  std::string wgmma(const MatrixForm& form, bool float_accumulator, bool a_in_registers,
-                    bool overwrites);
+  std::string wgmma(const MatrixForm& form, bool float_accumulator, bool a_in_registers);
 
   std::string text() const;
 

@@ -2,6 +2,7 @@
 
 #include "gpu/lowering.h"
 #include "gpu/order_tiles.h"
+#include "gpu/overlap_gemms.h"
 #include "gpu/pipelines.h"
 #include "gpu/plan_gemms.h"
 #include "gpu/shared_memory.h"
@@ -89,15 +90,17 @@ Kernel lower_and_place(Kernel kernel, Context& context, const Facts& of_argument
   order_tiles(kernel, has_producer && contains<Gemm>(body), context);
   context.top = entry_of(kernel, of_arguments);
   done("order_tiles");
+  int64_t spare_registers = -1;
   if (has_producer) {
-    specialize_warps(kernel, find_streams(body, context),
-                     stages_epilogues ? 128 * kernel.threads : 0, context);
+    spare_registers = specialize_warps(kernel, find_streams(body, context),
+                                       stages_epilogues ? 128 * kernel.threads : 0, context);
     context.top = entry_of(kernel, of_arguments);
     done("specialize_warps");
   } else {
     then("rotate_pipelines", rotate_pipelines(body, find_streams(body, context), context));
   }
   then("infer_layouts", infer_layouts(remove_dead_code(body), context, layouts));
+  if (spare_registers >= 0) then("overlap_gemms", overlap_gemms(body, context));
   then("sink_waits", sink_waits(body));
 
   lower_collectives(kernel, context, layouts, stages_epilogues);

@@ -64,7 +64,7 @@ class WgmmaEmitter {
   Block emit(bool waits) const {
     const Expr target = register_at(gemm_.c.buffer(), row(), column(), lowering_);
     if (gemm_.plan.promote) return over_instructions(promoted(target));
-    Block block = begin(is_const(gemm_.clear, 1) ? nullptr : sum_);
+    Block block = begin(is_const(gemm_.clear, 1) && !gemm_.in_place ? nullptr : sum_);
     append(block, over_instructions(along_k(target, gemm_.clear)));
     block.push_back(make_call(Intrinsic::WgmmaCommit, {}, loc_));
     if (waits) append(block, end(sum_));
@@ -76,9 +76,15 @@ class WgmmaEmitter {
   Expr row() const { return down_ * (16 * gemm_.plan.warps_m); }
   Expr column() const { return across_ * gemm_.plan.n; }
 
-  Block over_instructions(Block body) const {
-    const Stmt inner = unrolled(across_, width() / gemm_.plan.n, std::move(body), loc_);
-    return {unrolled(down_, gemm_.m() / 16 / gemm_.plan.warps_m, {inner}, loc_)};
+  /// Written out: left a loop, NVVM sometimes keeps it one, and ptxas then fences each trip.
+  Block over_instructions(const Block& body) const {
+    Block block;
+    for (int64_t down = 0; down < gemm_.m() / 16 / gemm_.plan.warps_m; ++down) {
+      for (int64_t across = 0; across < width() / gemm_.plan.n; ++across) {
+        append(block, substitute(body, {{down_, down}, {across_, across}}));
+      }
+    }
+    return block;
   }
 
   /// Every register that a wgmma reads must be written before its fence.
@@ -103,17 +109,22 @@ class WgmmaEmitter {
     Call call{Intrinsic::Wgmma,
               {target, a, descriptor(gemm_.b_at(k, group_column_ + column()), !gemm_.transpose_b),
                accumulate}};
-    call.matrix = {multiplied_as(gemm_.a), multiplied_as(gemm_.b), sum_->type,
-                   gemm_.plan.n,           gemm_.transpose_a,      !gemm_.transpose_b};
+    call.matrix = {multiplied_as(gemm_.a),
+                   multiplied_as(gemm_.b),
+                   sum_->type,
+                   gemm_.plan.n,
+                   gemm_.transpose_a,
+                   !gemm_.transpose_b,
+                   is_const(accumulate, 0) && !gemm_.in_place};
     return {std::move(call), loc_};
   }
 
   Block along_k(const Expr& target, const Expr& clear) const {
-    const Expr step = make_var("step");
-    const int64_t steps = gemm_.k() / k_step(gemm_.a.buffer()->type);
-    if (is_const(clear, 0)) return {unrolled(step, steps, {instruction(target, step, true)}, loc_)};
-    return {instruction(target, 0, !clear),
-            unrolled(step, steps - 1, {instruction(target, step + 1, true)}, loc_)};
+    Block block;
+    for (int64_t step = 0; step < gemm_.k() / k_step(gemm_.a.buffer()->type); ++step) {
+      block.push_back(instruction(target, step, step > 0 ? true : !clear));
+    }
+    return block;
   }
 
   Block promoted(const Expr& target) const {

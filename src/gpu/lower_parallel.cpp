@@ -122,7 +122,7 @@ Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
     const std::optional<TmaCopy> copy = as_tma_copy(stmt, context, place.facts);
     // For a small tile, the fence and the wait cost more than the threads' own stores.
     if (copy && copy->stores && copy->bytes >= int64_t{64} * place.threads.count &&
-        lowering.is_only_access(copy->map.tensor) &&
+        lowering.is_stored_apart(copy->map.tensor) &&
         storage(copy->shared->buffer)->ordering != Ordering::Protocol) {
       return {{Share{store_by_tma(*copy, place, lowering, loc)}, loc}};
     }

@@ -1,11 +1,41 @@
 #include "gpu/lowering.h"
 
+#include "gpu/tma.h"
+#include "passes/tile_rewrites.h"
+
 namespace tilewright {
+namespace {
+
+bool may_meet(const Region& a, const Region& b) {
+  if (a.buffer() != b.buffer()) return storage(a.buffer()) == storage(b.buffer());
+  for (size_t axis = 0; axis < a.extents.size() && !a.corner->has_load; ++axis) {
+    const auto gap = simplify(b.corner->args[axis] - a.corner->args[axis]).as_int();
+    if (gap && (*gap >= constant(a.extents[axis]) || -*gap >= constant(b.extents[axis])))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 Lowering::Lowering(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
                    bool stage_epilogues)
     : kernel_(kernel), context_(context), layouts_(layouts), stage_epilogues_(stage_epilogues) {
-  for (const Access& access : accesses(kernel.body)) ++accesses_[storage(access.buffer())];
+  std::vector<Region> boxes;
+  walk(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) {
+    if (place.in_parallel) return;
+    const Store* store = only_store(stmt);
+    const auto box =
+        store != nullptr ? as_box(*stmt.as<Parallel>(), store->target, place.facts) : std::nullopt;
+    const auto note = [&](const Access& access) {
+      const auto meets = [&](const Region& other) { return may_meet(*box, other); };
+      if (access.reads || !box || std::ranges::any_of(boxes, meets))
+        entangled_.insert(storage(access.buffer()));
+    };
+    if (!is_collective(stmt)) return for_each_own_access(stmt, note);
+    for (const Access& access : accesses({stmt})) note(access);
+    if (box) boxes.push_back(*box);
+  });
 }
 
 Buffer Lowering::registers(const Buffer& fragment) {

@@ -21,8 +21,8 @@ class Lowering {
 
   /// Whether results may leave through a staging tile of each warp, by TMA.
   bool stages_epilogues() const { return stage_epilogues_; }
-  /// Whether `tensor` has one access in the whole kernel, which then needs no order with others.
-  bool is_only_access(const Buffer& tensor) const { return accesses_.at(storage(tensor)) == 1; }
+  /// Whether the kernel only stores boxes to `tensor` that lie apart, and so need no order.
+  bool is_stored_apart(const Buffer& tensor) const { return !entangled_.contains(storage(tensor)); }
   /// Two tiles of 16 rows for each warp. All epilogues use the same memory.
   Buffer staging(Type type, int width_bytes, const Loc& loc);
   bool has_staging() const { return !staging_.empty(); }
@@ -33,7 +33,7 @@ class Lowering {
   const FragmentLayouts& layouts_;
   bool stage_epilogues_;
   std::map<Buffer, Buffer> registers_;
-  std::map<Buffer, int> accesses_;
+  std::set<Buffer> entangled_;
   std::map<int, Buffer> staging_;
 };
 

@@ -208,7 +208,10 @@ class Planner {
     // FP8 sums keep only 14 bits on Hopper, so they must not run on from one gemm to the next.
     plan.promote = is_fp8(a) && !is_const(gemm.clear, 1);
     const int64_t width = gemm.n() / plan.warps_n;
-    for (plan.n = plan.promote ? 128 : 256;
+    // ptxas holds each instruction against the registers of the launch, whatever setmaxnreg adds.
+    const int room =
+        2 * (Gpu::registers(context_.threads + kWarpgroupSize) - kRegistersBesideWgmma);
+    for (plan.n = std::min(plan.promote ? 128 : 256, room);
          width % plan.n != 0 || (a.is_integer() && plan.n > 24 && plan.n % 16 != 0);) {
       plan.n -= 8;
     }

@@ -2,21 +2,18 @@
 // through straight-line code.
 #include "gpu/sink_waits.h"
 
-#include <algorithm>
+#include "gpu/pipelines.h"
 
 namespace tilewright {
 namespace {
-
-bool is_release(const Stmt& stmt) {
-  return stmt.as<Share>() != nullptr && calls({stmt}, Intrinsic::BarrierArrive);
-}
 
 class Sinker {
  public:
   Block run(const Block& block) && {
     for (const Stmt& stmt : block) {
       const auto* gemm = stmt.as<Gemm>();
-      if (gemm != nullptr && gemm->plan.unit == GemmPlan::Wgmma && !gemm->plan.promote) {
+      if (gemm != nullptr && gemm->plan.unit == GemmPlan::Wgmma && !gemm->plan.promote &&
+          !gemm->async) {
         issue(*gemm, stmt.loc());
       } else if (is_release(stmt) && !pending_.empty()) {
         releases_.push_back(stmt);
@@ -43,6 +40,9 @@ class Sinker {
     };
     if (std::ranges::any_of(pending_, disturbs)) wait();
     gemm.async = true;
+    // Otherwise ptxas starts it in new registers while the old ones are still being read, and
+    // spills.
+    gemm.in_place = !accumulators_.insert(storage(gemm.c.buffer())).second;
     pending_.emplace_back(std::move(gemm), loc);
     result_.push_back(pending_.back());
   }
@@ -78,6 +78,7 @@ class Sinker {
   Block result_;
   Block pending_;
   Block releases_;
+  std::set<Buffer> accumulators_;
 };
 
 }  // namespace

@@ -246,6 +246,16 @@ int64_t registers_needed(const Block& body, int threads) {
   return bytes / 4 / threads + (promotes ? 64 : 0) + 40;
 }
 
+int widest_wgmma(const Block& body) {
+  int widest = 0;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    if (gemm != nullptr && gemm->plan.unit == GemmPlan::Wgmma)
+      widest = std::max(widest, gemm->plan.n);
+  });
+  return widest;
+}
+
 /// How the register file is shared (PTX, "setmaxnreg").
 struct Budget {
   int blocks = 1;
@@ -253,10 +263,11 @@ struct Budget {
   int consumer = 0;
 };
 
-Budget plan_registers(int consumers, bool has_copiers, int64_t needed, int64_t blocks_by_memory) {
+Budget plan_registers(int consumers, bool has_copiers, int64_t needed, int at_launch,
+                      int64_t blocks_by_memory) {
   const int total = consumers + kWarpgroupSize;
   for (int blocks = static_cast<int>(std::clamp<int64_t>(blocks_by_memory, 1, 4));; --blocks) {
-    const int entry = std::min(kRegisterFile / (blocks * total) / 8 * 8, 248);
+    const int entry = Gpu::registers(blocks * total);
     const auto left = [&](int producer) {
       return std::min((entry * total - producer * kWarpgroupSize) / consumers / 8 * 8, 240);
     };
@@ -264,8 +275,9 @@ Budget plan_registers(int consumers, bool has_copiers, int64_t needed, int64_t b
     const int producer = left(roomy) >= needed ? roomy : (has_copiers ? 56 : 24);
     const bool trades =
         consumers % kWarpgroupSize == 0 && producer < entry && left(producer) > entry;
-    const Budget budget = trades ? Budget{blocks, producer, left(producer)} : Budget{blocks};
-    if (blocks == 1 || (trades ? budget.consumer : entry) >= needed) return budget;
+    const Budget budget =
+        trades ? Budget{blocks, producer, left(producer)} : Budget{blocks, 0, entry};
+    if (blocks == 1 || (budget.consumer >= needed && entry >= at_launch)) return budget;
   }
 }
 
@@ -277,16 +289,32 @@ bool wants_producer(const Block& body, const std::vector<Stream>& streams, const
       calls(body, Intrinsic::Exit)) {
     return false;
   }
-  const bool has_wgmma = any_stmt(body, [](const Stmt& s) {
-    return s.as<Gemm>() != nullptr && s.as<Gemm>()->plan.unit == GemmPlan::Wgmma;
-  });
+  const bool has_wgmma = widest_wgmma(body) > 0;
   return std::ranges::any_of(streams, [&](const Stream& s) {
     return s.is_pipelined() && (has_wgmma || is_tma(s, context));
   });
 }
 
-void specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
-                      const Context& context) {
+bool is_await(const Stmt& stmt) {
+  if (stmt.as<Call>() != nullptr) {
+    return is_call(stmt, Intrinsic::BarrierWait) || is_call(stmt, Intrinsic::FenceProxy) ||
+           is_call(stmt, Intrinsic::Assume);
+  }
+  const auto is_cursor = [](const Buffer& b) {
+    return b->scope == Scope::Local && b->ordering == Ordering::Protocol;
+  };
+  const auto* let = stmt.as<Let>();
+  const bool is_scalar = stmt.as<Store>() != nullptr ||
+                         (let != nullptr && (let->value->has_load || is_const(let->value, 0)));
+  return is_scalar && std::ranges::all_of(storages({stmt}), is_cursor);
+}
+
+bool is_release(const Stmt& stmt) {
+  return stmt.as<Share>() != nullptr && calls({stmt}, Intrinsic::BarrierArrive);
+}
+
+int64_t specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
+                         const Context& context) {
   std::vector<Ring> rings = form_rings(streams, context);
   const Loc& loc = kernel.loc;
   const int consumers = context.threads;
@@ -335,9 +363,10 @@ void specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_
   int64_t shared_bytes = extra_bytes + 1024;
   for (const Buffer& buffer : storages(consumer))
     shared_bytes += buffer->scope == Scope::Shared ? buffer->bytes() : 0;
-  const Budget budget =
-      plan_registers(consumers, has_copiers, registers_needed(consumer, consumers),
-                     (context.gpu.shared_bytes() + 1024) / shared_bytes);
+  const int64_t needed = registers_needed(consumer, consumers);
+  const Budget budget = plan_registers(consumers, has_copiers, needed,
+                                       widest_wgmma(consumer) / 2 + kRegistersBesideWgmma,
+                                       (context.gpu.shared_bytes() + 1024) / shared_bytes);
   if (budget.producer != 0) {
     producer.insert(producer.begin(),
                     make_call(Intrinsic::ShrinkRegisters, {budget.producer}, loc));
@@ -350,6 +379,7 @@ void specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_
                  make_call(Intrinsic::Barrier, {0, 0}, loc),
                  {Role{{consumers, producers}, producer}, loc},
                  {Role{{0, consumers}, consumer}, loc}};
+  return budget.consumer - needed;
 }
 
 }  // namespace tilewright

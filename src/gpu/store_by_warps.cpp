@@ -28,7 +28,7 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   const Context& context = lowering.context();
   if (store == nullptr || !lowering.stages_epilogues() || !loop.allow_tma || !loop.layout ||
       !place.threads.whole(kWarpSize) || store->target->buffer->scope != Scope::Global ||
-      !lowering.is_only_access(store->target->buffer) ||
+      !lowering.is_stored_apart(store->target->buffer) ||
       !std::ranges::equal(loop.extents, to_exprs(loop.layout->shape), same)) {
     return std::nullopt;
   }

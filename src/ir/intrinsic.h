@@ -12,12 +12,13 @@ namespace tilewright {
 /// which the call may leave unbound.
 enum class Intrinsic : uint8_t {
   // What programs write.
-  Assume,        ///< condition. Lowering removes it.
-  Assert,        ///< condition, with the call's text.
-  Print,         ///< any values, after the call's text.
-  Exit,          ///< The thread leaves the kernel.
-  SyncThreads,   ///< All the threads that the program asked for. Lowering makes it a `Barrier`.
-  Barrier,       ///< id, threads. `bar.sync`; 0 threads means all of the block that have not left.
+  Assume,       ///< condition. Lowering removes it.
+  Assert,       ///< condition, with the call's text.
+  Print,        ///< any values, after the call's text.
+  Exit,         ///< The thread leaves the kernel.
+  SyncThreads,  ///< All the threads that the program asked for. Lowering makes it a `Barrier`.
+  Barrier,      ///< id, threads. `bar.sync`; 0 threads means all of the block that have not left.
+
   SyncWarp,      ///< mask.
   ShuffleIndex,  ///< value, lane, width, mask -> value. Any scalar type.
   ShuffleXor,    ///< The same operands.
@@ -46,8 +47,8 @@ enum class Intrinsic : uint8_t {
   FenceBarrierInit,
   CopyAsync,    ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
   PrefetchMap,  ///< #map, an index into the kernel's tensor maps.
-  TmaLoad,      ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
-  TmaStore,     ///< #map, @shared, coordinates.
+  TmaLoad,   ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
+  TmaStore,  ///< #map, @shared, coordinates.
   TmaCommit,
   TmaWaitRead,  ///< #groups whose sources may still be in use.
   TmaWait,      ///< #groups that may stay pending.
@@ -71,6 +72,7 @@ struct MatrixForm {
   int n = 8;
   bool a_mn_major = false;
   bool b_mn_major = false;
+  bool fresh = false;  ///< It does not accumulate, and may put its result in other registers.
 };
 
 struct IntrinsicInfo {

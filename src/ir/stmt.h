@@ -174,6 +174,8 @@ struct Gemm {
   WarpPolicy policy = WarpPolicy::Square;
   GemmPlan plan;
   bool async = false;  ///< It closes a group and does not wait: a `GemmWait` must follow.
+  /// It must use the registers of the gemm before, even if it ignores their values.
+  bool in_place = false;
 
   int64_t m() const { return constant(c.extents[c.axes(2)[0]]); }
   int64_t n() const { return constant(c.extents[c.axes(2)[1]]); }

@@ -1,6 +1,7 @@
 // What each GPU architecture has.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace tilewright {
@@ -10,6 +11,8 @@ inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kMaxThreads = 1024;
 inline constexpr int kRegisterFile = 65536;
 
+inline constexpr int kRegistersBesideWgmma = 32;
+
 struct Gpu {
   int sm = 90;  ///< The compute capability, times ten. 90 means sm_90a.
 
@@ -18,6 +21,9 @@ struct Gpu {
   /// mma.sync on 8-bit floats, other than by emulation.
   bool has_fp8_mma() const { return sm == 89 || sm >= 120; }
   bool has_fp8_conversions() const { return sm >= 89; }
+
+  /// What each of this many resident threads starts with.
+  static int registers(int threads) { return std::min(kRegisterFile / threads / 8 * 8, 248); }
 
   /// The most that one block may use. Each resident block costs 1 KiB more.
   int64_t shared_bytes() const {
