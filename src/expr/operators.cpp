@@ -222,6 +222,7 @@ Expr copysign(const Expr& magnitude, const Expr& sign) {
   return binary(Op::CopySign, floating(common_type(magnitude, sign)), magnitude, sign);
 }
 
+// NOLINTNEXTLINE(misc-redundant-expression)
 Expr is_nan(const Expr& x) { return x.type().is_float() ? x != x : Expr(false); }
 Expr is_inf(const Expr& x) { return x.type().is_float() ? abs(x) == infinity(f32) : Expr(false); }
 Expr is_finite(const Expr& x) { return x.type().is_float() ? abs(x) < infinity(f32) : Expr(true); }
