@@ -62,6 +62,12 @@ struct State {
   friend bool operator==(const State&, const State&) = default;
 };
 
+/// The role in which a touch was made.
+struct Origin {
+  ThreadRange threads;
+  bool waits = false;
+};
+
 class Inserter {
  public:
   Inserter(const Kernel& kernel, const Context& context)
@@ -303,26 +309,41 @@ class Inserter {
     return result;
   }
 
+  /// Whether `body` may stand still until other threads have done something.
+  bool may_wait(const Block& body) const {
+    if (calls(body, Intrinsic::BarrierWait) || calls(body, Intrinsic::Barrier)) return true;
+    if (!contains<While>(body)) return false;
+    const Dependence on_others(body, make_var("none"), [&](const Buffer& buffer) {
+      return buffer->in_memory() && !context_.is_constant(buffer);
+    });
+    return any_stmt(body,
+                    [&](const Stmt& s) { return s.as<While>() != nullptr && on_others.steers(s); });
+  }
+
   Block run_role(const Stmt& stmt, const Place& place, State& state) {
     const Role& role = *stmt.as<Role>();
-    // A role that waits for another runs beside it, and a barrier between them would hang.
-    const bool waits = any_stmt(role.body, [](const Stmt& s) {
-      return is_call(s, Intrinsic::BarrierWait) || is_call(s, Intrinsic::Barrier) ||
-             s.as<While>() != nullptr;
-    });
+    const Origin here{role.threads, may_wait(role.body)};
+    // Roles of which one waits run side by side, and a barrier between them would hang. What this
+    // role's own threads did earlier, a barrier within it can order.
     State outside = state;
-    if (waits)
-      std::erase_if(outside.pending, [&](const Touch* touch) { return beside_.contains(touch); });
+    State inside;
+    std::erase_if(outside.pending, [&](const Touch* touch) {
+      const auto origin = origins_.find(touch);
+      if (origin == origins_.end() || (!here.waits && !origin->second.waits)) return false;
+      const ThreadRange others = origin->second.threads;
+      if (role.threads.contains(others)) return inside.pending.insert(touch).second;
+      return others.end() <= role.threads.begin || role.threads.end() <= others.begin;
+    });
     const size_t known = outside.pending.size();
     const std::vector<const Touch*> all = touches(stmt, place, true);
     Block result = protect(all, place, outside, stmt.loc());
     if (!result.empty() || known == state.pending.size()) state = outside;
-    State inside;
+    if (!result.empty()) inside = {};
     result.push_back(map_blocks(
         stmt, [&](const Block& inner) { return run(inner, place.inside(stmt, inner), inside); }));
     for (const Touch* touch : all) {
       complete(touch, state);
-      beside_.insert(touch);
+      origins_[touch] = here;
     }
     return result;
   }
@@ -390,7 +411,7 @@ class Inserter {
   /// Statements are kept beside what is known of them, so that their addresses stay their own.
   std::unordered_map<const StmtNode*, std::pair<Stmt, std::vector<Touch>>> touches_;
   std::unordered_map<const StmtNode*, Stmt> converged_;
-  Touches beside_;  ///< Those made inside roles.
+  std::map<const Touch*, Origin> origins_;
   State at_jumps_;
   std::set<int64_t> used_ids_{0};
   std::map<std::pair<int, int>, int> ids_;

@@ -1,4 +1,4 @@
-// Loads that are made asynchronous must still act in the order of the program.
+// Asynchronous loads and concurrent roles must still act in the order of the program.
 #include <numeric>
 
 #include "harness.h"
@@ -8,7 +8,7 @@ namespace tilewright {
 namespace {
 
 /// A kernel from `in`, whose 8192 elements count up, to `out`, both 64 columns wide.
-class LoadOrder : public testing::TestWithParam<const char*> {
+class ProgramOrder : public testing::TestWithParam<const char*> {
  protected:
   std::vector<int32_t> run(FunctionRef<void(const Tensor& in, const Tensor& out)> body) {
     KernelBuilder kernel("test");
@@ -25,9 +25,9 @@ class LoadOrder : public testing::TestWithParam<const char*> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, LoadOrder, testing::Values("sim:sm_90a", "sim:sm_80"));
+INSTANTIATE_TEST_SUITE_P(, ProgramOrder, testing::Values("sim:sm_90a", "sim:sm_80"));
 
-TEST_P(LoadOrder, ALaterLoadOverwritesAnEarlierOne) {
+TEST_P(ProgramOrder, ALaterLoadOverwritesAnEarlierOne) {
   const auto result = run([](const Tensor& in, const Tensor& out) {
     const Tile tile = shared("tile", i32, {16, 64});
     for (Expr step : pipelined(8, {.stages = 3})) {
@@ -43,7 +43,7 @@ TEST_P(LoadOrder, ALaterLoadOverwritesAnEarlierOne) {
   }
 }
 
-TEST_P(LoadOrder, ALoadThatNothingReadsDoesNotLandInReusedMemory) {
+TEST_P(ProgramOrder, ALoadThatNothingReadsDoesNotLandInReusedMemory) {
   const auto result = run([](const Tensor& in, const Tensor& out) {
     const Tile unread = shared("unread", i32, {128, 64});
     const Tile tile = shared("tile", i32, {128, 64});
@@ -52,6 +52,37 @@ TEST_P(LoadOrder, ALoadThatNothingReadsDoesNotLandInReusedMemory) {
     copy(tile, out);
   });
   for (int i = 0; i < 128 * 64; ++i) ASSERT_EQ(result[i], -i) << i;
+}
+
+TEST_P(ProgramOrder, ARoleWithALoopSeesWhatEarlierRolesWrote) {
+  for (const int writers : {32, 64, 96}) {
+    const auto result = run([&](const Tensor& in, const Tensor& out) {
+      const Tile tile = shared("tile", i32, {128, 64});
+      for (Taken _ : when(thread_index() >= writers)) {
+        for (auto [i, j] : parallel(128, 64)) tile(i, j) = in(127 - i, j);
+      }
+      for (Taken _ : when(thread_index() < 64)) {
+        const Element count = var("count", i32);
+        for (Taken _ : repeat_while(count < 3)) count += 1;
+        for (auto [i, j] : parallel(128, 64)) out(i, j) = tile(127 - i, j) + count;
+      }
+    });
+    for (int i = 0; i < 128 * 64; ++i) ASSERT_EQ(result[i], i + 3) << writers << " " << i;
+  }
+}
+
+TEST_P(ProgramOrder, ARoleMaySpinOnALaterOne) {
+  const auto result = run([](const Tensor& /*in*/, const Tensor& out) {
+    const Tile flag = shared("flag", i32, {1});
+    clear(flag);
+    for (Taken _ : when(thread_index() < 64)) {
+      const Element seen = var("seen", i32);
+      for (Taken _ : repeat_while(seen == 0)) seen = atomic_max(flag(0), 0);
+      out(0, thread_index()) = seen;
+    }
+    for (Taken _ : otherwise()) flag(0) = 7;
+  });
+  EXPECT_EQ(result[63], 7);
 }
 
 }  // namespace
