@@ -16,8 +16,8 @@ Type Generator::accumulator_type(Type operands) {
   return operands == f16 && random_.percent(20) ? f16 : f32;
 }
 
-void Generator::multiply(const Region& c, Type operands, int64_t k, const Expr& clear,
-                         bool fresh_operands) {
+std::function<void()> Generator::product(const Region& c, Type operands, int64_t k,
+                                         const Expr& clear, bool fresh_operands) {
   sample_.features.insert("gemm");
   const GemmFlags flags{
       random_.percent(20), random_.percent(50), clear,
@@ -43,7 +43,7 @@ void Generator::multiply(const Region& c, Type operands, int64_t k, const Expr& 
   const Region a =
       matrix(constant(c.extents[c.axes(2)[0]]), flags.transpose_a, fresh_operands ? 85 : 55);
   const Region b = matrix(constant(c.extents[c.axes(2)[1]]), !flags.transpose_b, 90);
-  builder_.gemm(a, b, c, flags, {});
+  return [this, a, b, c, flags] { builder_.gemm(a, b, c, flags, {}); };
 }
 
 /// Often chained: an earlier result gives the shape of A, or is the accumulator again.
@@ -60,8 +60,8 @@ void Generator::gemm() {
     const Buffer& buffer = earlier->buffer;
     if (earlier->wide && earlier->writable && buffer->type == sum &&
         buffer->scope == Scope::Fragment && random_.percent(50)) {
-      return multiply(whole(buffer), operands, mnk[2],
-                      random_.percent(20) ? uniform_condition() : false, false);
+      return product(whole(buffer), operands, mnk[2],
+                     random_.percent(20) ? uniform_condition() : false, false)();
     }
     mnk = {buffer->extents()[0], std::min<int64_t>(mnk[1], 72), buffer->extents()[1]};
   }
@@ -69,7 +69,7 @@ void Generator::gemm() {
   const int start = random_.between(0, 3);
   if (start == 0) builder_.copy(input(sum, {mnk[0], mnk[1]}), c.buffer, true, {});
   if (start == 1) builder_.fill(c.buffer, 0, {});
-  multiply(whole(c.buffer), operands, mnk[2], start > 1, false);
+  product(whole(c.buffer), operands, mnk[2], start > 1, false)();
   tiles_.push_back(c);
 }
 
@@ -84,7 +84,7 @@ void Generator::gemm_into_part() {
   tiles_.pop_back();
   std::vector<Expr> corner{0, 0};
   corner[axis] = (random_.percent(70) ? Expr(1) : coordinate().value % 2) * part[axis];
-  multiply({make_address(c, corner), to_exprs(part)}, operands, 32, random_.percent(30), false);
+  product({make_address(c, corner), to_exprs(part)}, operands, 32, random_.percent(30), false)();
   tiles_.push_back({c, true});
 }
 
@@ -95,12 +95,22 @@ void Generator::pipelined_gemm() {
     shape = random_.pick<Shape>({{128, 256}, {256, 64}, {192, 96}, {128, 176}});
   }
   const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 32 : 64);
-  const Tile c{allocate(accumulator_type(operands), shape, Scope::Fragment), true};
-  builder_.fill(c.buffer, 0, {});
-  tiles_.push_back(c);
+  std::vector<Buffer> sums;
+  for (int count = shape[0] * shape[1] <= 8192 && random_.percent(20) ? 2 : 1; count > 0; --count) {
+    sums.push_back(allocate(accumulator_type(operands), shape, Scope::Fragment));
+    builder_.fill(sums.back(), 0, {});
+    tiles_.push_back({sums.back(), true});
+  }
   loop(LoopKind::Pipelined, [&](const Expr& trip) {
     const size_t outer = tiles_.size();
-    multiply(whole(c.buffer), operands, k, random_.percent(20) ? trip == 0 : false, true);
+    std::vector<std::function<void()>> gemms;
+    for (const Buffer& sum : sums) {
+      const Expr clear = random_.pick<Expr>({false, false, false, trip == 0, trip % 2 == 1, true});
+      gemms.push_back(
+          product(whole(sum), operands, k, clear, gemms.empty() || random_.percent(50)));
+    }
+    if (random_.percent(20)) gemms.push_back(product(whole(sums[0]), operands, k, false, false));
+    for (const auto& gemm : gemms) gemm();
     if (random_.percent(70)) return tiles_.resize(outer);
     steps(random_.between(1, 2));
   });

@@ -89,7 +89,7 @@ void Generator::step() {
     case 15: return thread_code();
     case 16: return poke_tile();
     case 17: return reload();
-    case 18: return copy_some_rows();
+    case 18: return random_.percent(40) ? copy_some_rows() : visit_some();
     case 19: return pass_through_global();
     case 20: return view_as_bytes();
     case 21: return gemm_into_part();
@@ -122,7 +122,7 @@ void Generator::scope(FunctionRef<void()> body) {
 
 void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   const int most = random_.between(1, visit_.count > 1 ? 3 : 5);
-  const int stages = kind == LoopKind::Pipelined ? random_.between(1, 4) : 0;
+  const int stages = kind == LoopKind::Pipelined ? random_.pick({1, 2, 2, 3, 3, 4, 12}) : 0;
   Expr trips = most;
   switch (random_.between(0, 7)) {
     case 0: trips = scalar(random_.between(0, most)); break;
@@ -136,7 +136,8 @@ void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
                         ? open_while(trips)
                         : builder_.open_loop(0, trips, 1, kind, stages, {});
   const Coordinate outer = std::exchange(visit_, {visit_.value * most + trip, visit_.count * most});
-  const int outer_stages = std::exchange(stages_, stages_ * std::max(stages, 1));
+  // Stages that do not fit are the compiler's to drop.
+  const int outer_stages = std::exchange(stages_, stages_ * (stages > 4 ? 1 : std::max(stages, 1)));
   ++depth_;
   const int control = random_.between(0, 19);
   if (control < 3) builder_.open_if(uniform_condition(), {});
@@ -174,7 +175,7 @@ void Generator::branch() {
 }
 
 /// Two sides run at the same time, so they may only read the tiles around them. A lone one may also
-/// write them, and its fragments are then no longer the whole block's.
+/// write them.
 void Generator::roles() {
   sample_.features.insert("roles");
   const std::vector<Tile> outer = tiles_;
@@ -183,17 +184,21 @@ void Generator::roles() {
   const int boundary =
       all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
   const bool lone = random_.percent(40);
-  if (!lone || random_.percent(60)) {
+  if (random_.percent(lone ? 30 : 85)) {
     std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
   }
   for (Tile& tile : tiles_) tile.writable &= lone;
 
   const bool low_first = random_.percent(60);
-  builder_.open_if(low_first ? rank() < boundary : rank() >= boundary, {});
+  const Expr also = lone && random_.percent(25) ? coordinate().value != 1 : true;
+  builder_.open_if(also && (low_first ? rank() < boundary : rank() >= boundary), {});
   const auto side = [&](bool low) {
     first_thread_ = low ? first : first + boundary;
     threads_ = low ? boundary : all - boundary;
-    scope([&] { steps(random_.between(1, 2)); });
+    scope([&] {
+      if (!tiles_.empty() && random_.percent(40)) store(random_.pick(tiles_));
+      steps(random_.between(1, 2));
+    });
   };
   const bool was_in_role = std::exchange(in_role_, true);
   ++depth_;

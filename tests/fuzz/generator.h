@@ -5,6 +5,8 @@
 // compared exactly. A *wide* tile holds such sums, and is folded back before it is used again.
 #pragma once
 
+#include <functional>
+
 #include "lang/builder.h"
 #include "random.h"
 #include "sample.h"
@@ -76,6 +78,7 @@ class Generator {
   void reload();
   void copy_part();
   void copy_some_rows();
+  void visit_some();
   void pass_through_global();
   void view_as_bytes();
   void reshape();
@@ -89,7 +92,9 @@ class Generator {
   void pipelined_gemm();
   Type operand_type();
   Type accumulator_type(Type operands);
-  void multiply(const Region& c, Type operands, int64_t k, const Expr& clear, bool fresh_operands);
+  /// Prepares the operands, and gives the gemm itself.
+  std::function<void()> product(const Region& c, Type operands, int64_t k, const Expr& clear,
+                                bool fresh_operands);
 
   // The bodies of parallel loops, in elements.cpp.
   /// A small value for iteration `at` of a loop over `shape`. It reads `written` only at `at`.

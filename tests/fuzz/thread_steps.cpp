@@ -58,13 +58,21 @@ Expr Generator::exchange_among_some(const Expr& value) {
   const Expr own = make_load(cells, {rank()});
   builder_.store(own, value, {});
   const int some = random_.between(2, threads_);
-  switch (random_.between(0, 2)) {
+  switch (random_.between(0, 3)) {
     case 0: builder_.open_if(rank() < some, {}); break;
     case 1: builder_.open_if(value > 0, {}); break;
+    case 2: open_while(value + 1); break;
     default: builder_.open_loop(0, rank() % 3, 1, LoopKind::Serial, 0, {});
   }
   const Expr seen = builder_.bind("seen", make_load(cells, {(rank() + 33) % some}), {});
   builder_.store(own, fold_back(seen * 2 + value), {});
+  if (random_.percent(30)) {
+    const Region row = output(i32, {threads_});
+    const Expr thread = rank();
+    const Expr old = builder_.atomic(Intrinsic::AtomicAdd, row.at(row.axes(1), {&thread, 1}), seen,
+                                     MemoryOrder::Relaxed, {});
+    builder_.store(own, fold_back(old), {});
+  }
   builder_.close();
   return make_load(cells, {threads_ - 1 - rank()});
 }

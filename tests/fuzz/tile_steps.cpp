@@ -19,7 +19,22 @@ Expr within(const Region& region, const std::vector<Expr>& at) {
 Generator::Tile Generator::load(Type type, const Shape& shape, Scope scope) {
   const Region from = input(random_.percent(85) ? type : this->type(), shape);
   const Buffer tile = allocate(type, shape, scope);
-  builder_.copy(from, tile, random_.percent(92), {});
+  const std::vector<int> axes = whole(tile).axes();
+  const size_t cut = random_.between(0, 15);
+  if (cut < axes.size() && shape[axes[cut]] % 4 == 0) {
+    const int64_t half = shape[axes[cut]] / 2;
+    for (const Expr start : {half, int64_t{0}}) {
+      const auto part = [&](Region region) {
+        const int axis = region.axes()[cut];
+        region.corner = region.at({axis}, {&start, 1});
+        region.extents[axis] = half;
+        return region;
+      };
+      builder_.copy(part(from), part(whole(tile)), true, {});
+    }
+  } else {
+    builder_.copy(from, tile, random_.percent(92), {});
+  }
   return tiles_.emplace_back(Tile{tile});
 }
 
@@ -185,6 +200,27 @@ void Generator::copy_some_rows() {
   far.extents[far.axes()[which]] = count;
   near.extents[near.axes()[which]] = count;
   loads ? builder_.copy(far, near, true, {}) : builder_.copy(near, far, true, {});
+}
+
+/// A parallel loop whose extents are known only when the kernel runs.
+void Generator::visit_some() {
+  const Tile tile = any_tile();
+  const Shape shape = tile.buffer->extents();
+  const bool stores = !tile.writable || random_.percent(60);
+  const Region from = random_.percent(50) || !stores ? input(type(), shape) : whole(tile.buffer);
+  const Region to = stores ? output(f32, shape) : whole(tile.buffer);
+  std::vector<Expr> extents = tile.buffer->shape;
+  for (Expr& extent : extents) {
+    const auto most = static_cast<int>(constant(extent));
+    const Expr fewer = scalar(random_.between(-1, most));
+    extent =
+        random_.pick({extent, fewer, min(fewer, most), fewer / 8 * 8, most - coordinate().value});
+  }
+  const std::vector<Expr> at = builder_.open_parallel(extents, {});
+  const Expr target = load_of(within(to, at));
+  const Expr sum = cast(f32, target) + cast(f32, load_of(within(from, at)));
+  builder_.store(target, stores ? sum : fold_back(sum), {});
+  builder_.close();
 }
 
 /// A copy is complete before what depends on it. In a loop, each trip reads what the last stored.
