@@ -36,3 +36,29 @@ def test_example_compiles_for_other_gpus(kernel, architecture):
 
 def test_every_example_is_listed():
     assert {kernel.example for kernel in KERNELS} == {example.stem for example in EXAMPLES}
+
+
+HOPPER_PIPELINE = ["cp.async.bulk.tensor", "mbarrier.try_wait", "setmaxnreg", "wgmma.mma_async"]
+FAST_FORMS = [
+    ("linear_relu", "sm_90a", [*HOPPER_PIPELINE, "stmatrix", "cp.async.bulk.commit_group"]),
+    ("matmul", "sm_90a", HOPPER_PIPELINE),
+    ("int8_matmul", "sm_90a", HOPPER_PIPELINE),
+    ("scaled_matmul", "sm_90a", HOPPER_PIPELINE),
+    ("flash_attention", "sm_90a", [*HOPPER_PIPELINE, "shfl"]),
+    ("sparse_attention", "sm_90a", ["cp.async.cg", "wgmma.mma_async"]),
+    ("rms_norm", "sm_90a", ["uint4", "shfl"]),
+    ("quantize", "sm_90a", ["uint4", "e4m3x2"]),
+    ("gemv", "sm_90a", ["uint4"]),
+    ("split_k_matmul", "sm_80", ["cp.async.cg", "ldmatrix", "mma.sync"]),
+]
+
+
+@pytest.mark.parametrize(("name", "architecture", "instructions"), FAST_FORMS)
+def test_example_takes_the_fast_forms(name, architecture, instructions):
+    """Results cannot show this, and without a GPU neither can times."""
+    [kernel] = [kernel for kernel in KERNELS if kernel.name == name]
+    function = load(kernel.example)[name]
+    options = function.options | {"target": f"cuda:{architecture}"}
+    compiled = tilewright.compile(function.get_tir(**kernel.sizes), **options)
+    assert compiled.remarks == []
+    assert [text for text in instructions if text not in compiled.get_kernel_source()] == []
