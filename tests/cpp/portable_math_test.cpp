@@ -17,8 +17,8 @@ std::vector<float> run(std::vector<float> x, std::vector<float> y,
   const int64_t size = std::ssize(x);
   std::vector<float> result(size);
   Builder builder("math", {});
-  const Expr i = builder.open_kernel({ceil_div(size, 128)}, {128}, {})[0] * 128 +
-                 builder.linear_thread_index({});
+  const Expr block = builder.open_kernel({ceil_div(size, 128)}, {128}, {})[0];
+  const Expr i = block * 128 + builder.linear_thread_index({});
   std::vector<Expr> elements;
   std::vector<Argument> arguments;
   for (std::vector<float>* data : {&x, &y, &result}) {
