@@ -42,7 +42,7 @@ int Symbols::slot(const Expr& var) const {
       .hint("use it in the shape of a tensor, or pass it as a scalar");
 }
 
-void Values::fail_unbound(int slot) const {
+void SymbolValues::fail_unbound(int slot) const {
   throw ArgumentError(symbols_->loc(), format("the arguments do not determine the size `{}`",
                                               (*symbols_)[slot]->name))
       .hint("a size is read from a given tensor whose extent or stride is linear in it");
@@ -63,7 +63,7 @@ int Formula::append(const Expr& e, const Symbols& symbols) {
   return static_cast<int>(nodes_.size()) - 1;
 }
 
-int64_t Formula::operate(const Node& node, const Values& values) const {
+int64_t Formula::operate(const Node& node, const SymbolValues& values) const {
   if (!node.is_plain) return evaluate_by_folding(node, values);
   const auto operand = [&](int i) { return evaluate(nodes_[node.args[i]], values); };
   const int64_t a = operand(0);
@@ -94,7 +94,7 @@ int64_t Formula::operate(const Node& node, const Values& values) const {
 }
 
 /// Floats, unsigned integers and shifts are rare here, and the constant folder knows their rules.
-int64_t Formula::evaluate_by_folding(const Node& node, const Values& values) const {
+int64_t Formula::evaluate_by_folding(const Node& node, const SymbolValues& values) const {
   std::vector<Expr> args;
   for (int i = 0; i < node.arity; ++i) {
     const Node& arg = nodes_[node.args[i]];
@@ -108,7 +108,7 @@ int64_t Formula::evaluate_by_folding(const Node& node, const Values& values) con
                       format("`{}` cannot be evaluated before the launch", result.str()));
 }
 
-std::optional<int> Formula::linear_unknown(const Values& values) const {
+std::optional<int> Formula::linear_unknown(const SymbolValues& values) const {
   std::optional<int> unknown;
   for (const Node& node : nodes_) {
     if (node.op != Op::Var || values.has(static_cast<int>(node.value))) continue;

@@ -40,9 +40,9 @@ class Symbols {
 };
 
 /// The symbols' values in one call. An integer is held as its value, and a float as its bits.
-class Values {
+class SymbolValues {
  public:
-  Values(const Symbols& symbols, std::pmr::memory_resource* memory)
+  SymbolValues(const Symbols& symbols, std::pmr::memory_resource* memory)
       : symbols_(&symbols), values_(symbols.size(), memory) {}
 
   std::optional<int64_t>& operator[](int slot) { return values_[slot]; }
@@ -69,14 +69,14 @@ class Formula {
   Formula() = default;
   Formula(const Expr& e, const Symbols& symbols) { append(e, symbols); }
 
-  int64_t operator()(const Values& values) const { return evaluate(nodes_.back(), values); }
+  int64_t operator()(const SymbolValues& values) const { return evaluate(nodes_.back(), values); }
 
   /// The slot, if the formula is one symbol and nothing else.
   std::optional<int> as_symbol() const {
     return nodes_.back().op == Op::Var ? std::optional<int>(nodes_.back().value) : std::nullopt;
   }
   /// The slot of the one symbol that has no value yet, if the formula is linear in it.
-  std::optional<int> linear_unknown(const Values& values) const;
+  std::optional<int> linear_unknown(const SymbolValues& values) const;
 
   auto fields() { return std::tie(nodes_); }
 
@@ -91,12 +91,12 @@ class Formula {
   };
 
   int append(const Expr& e, const Symbols& symbols);
-  int64_t evaluate(const Node& node, const Values& values) const {
+  int64_t evaluate(const Node& node, const SymbolValues& values) const {
     if (node.op == Op::Const) return node.value;
     return node.op == Op::Var ? values.at(static_cast<int>(node.value)) : operate(node, values);
   }
-  int64_t operate(const Node& node, const Values& values) const;
-  int64_t evaluate_by_folding(const Node& node, const Values& values) const;
+  int64_t operate(const Node& node, const SymbolValues& values) const;
+  int64_t evaluate_by_folding(const Node& node, const SymbolValues& values) const;
   int degree(const Node& node, int slot) const;
 
   std::vector<Node> nodes_;  ///< Operands first.

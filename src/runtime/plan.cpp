@@ -46,7 +46,8 @@ Plan::Launch plan_launch(const Program& program, const Kernel& kernel, const Sym
 }
 
 /// Nothing if the grid is empty.
-std::optional<std::array<int64_t, 3>> grid_of(const Plan::Launch& launch, const Values& values) {
+std::optional<std::array<int64_t, 3>> grid_of(const Plan::Launch& launch,
+                                              const SymbolValues& values) {
   std::array<int64_t, 3> grid = {1, 1, 1};
   for (size_t d = 0; d < launch.grid.size(); ++d) grid[d] = launch.grid[d](values);
   if (std::ranges::min(grid) <= 0) return std::nullopt;

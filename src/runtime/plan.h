@@ -59,7 +59,7 @@ struct Dispatch {
   std::span<const TensorMapSpec> maps;
   std::span<void*> tensors;
   std::span<int64_t> scalars;  ///< Each in its low bytes.
-  const Values& values;
+  const SymbolValues& values;
 };
 
 /// The kernels of a plan, in a form that one kind of device runs. Any thread may use it.

@@ -60,7 +60,7 @@ int packing(Type declared, Type given) {
 
 /// A list of declared sizes, with the values that the call gives them: `(n = 5, 64)`.
 std::string describe(const std::vector<Expr>& declared, const std::vector<Formula>& formulas,
-                     const Values& values) {
+                     const SymbolValues& values) {
   std::vector<std::string> parts;
   for (size_t d = 0; d < declared.size(); ++d) {
     const std::string prefix = declared[d].as_int() ? "" : declared[d].str() + " = ";
@@ -145,7 +145,7 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     throw ArgumentError(symbols_.loc(), format("`{}` takes {} arguments, but the call gives {}",
                                                name_, slots_.size(), arguments.size()));
   }
-  Invocation call{Values(symbols_, &arena), std::pmr::vector<void*>(slots_.size(), &arena)};
+  Invocation call{SymbolValues(symbols_, &arena), std::pmr::vector<void*>(slots_.size(), &arena)};
   std::optional<DeviceId> device = options.device;
   std::pmr::vector<Given> given(&arena);
   given.reserve(slots_.size());
@@ -200,7 +200,7 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
 
 /// Sizes that stand alone as extents come first, so that a mismatch is reported where it is seen.
 /// A stride that does not matter is believed only when nothing else gives its symbol.
-void Signature::solve_sizes(std::span<const Given> tensors, Values& values) const {
+void Signature::solve_sizes(std::span<const Given> tensors, SymbolValues& values) const {
   const auto assign = [&](const Given& tensor, int symbol, int64_t value) {
     const Expr& var = symbols_[symbol];
     if (value < 0 || !fits(var.type(), value)) {
@@ -253,7 +253,7 @@ void Signature::solve_sizes(std::span<const Given> tensors, Values& values) cons
   }
 }
 
-void Signature::check_layout(const Given& tensor, const Values& values) const {
+void Signature::check_layout(const Given& tensor, const SymbolValues& values) const {
   const Slot& slot = *tensor.slot;
   const Buffer& declared = slot.parameter.tensor;
   for (size_t d = 0; d < tensor.shape.size(); ++d) {
@@ -299,7 +299,7 @@ bool Signature::launches_nothing(const Invocation& call) const {
 }
 
 std::pmr::vector<int64_t> new_shape(std::string_view name, const std::vector<Formula>& shape,
-                                    const Values& values, Arena& arena) {
+                                    const SymbolValues& values, Arena& arena) {
   std::pmr::vector<int64_t> extents(shape.size(), &arena);
   double elements = 1;
   for (size_t d = 0; d < shape.size(); ++d) {

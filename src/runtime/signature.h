@@ -9,7 +9,7 @@ namespace tilewright {
 
 /// One call, once its arguments have been accepted.
 struct Invocation {
-  Values values;
+  SymbolValues values;
   std::pmr::vector<void*> tensors;  ///< For each parameter; then, once they exist, the workspaces.
   DeviceId device;
 };
@@ -51,8 +51,8 @@ class Signature {
   };
   struct Given;
 
-  void solve_sizes(std::span<const Given> tensors, Values& values) const;
-  void check_layout(const Given& tensor, const Values& values) const;
+  void solve_sizes(std::span<const Given> tensors, SymbolValues& values) const;
+  void check_layout(const Given& tensor, const SymbolValues& values) const;
 
   std::string name_;
   Symbols symbols_;
@@ -65,6 +65,6 @@ class Signature {
 /// The extents of a tensor that is about to be allocated. Throws an `ArgumentError` that names it
 /// if one is negative, or if it would be absurdly large.
 std::pmr::vector<int64_t> new_shape(std::string_view name, const std::vector<Formula>& shape,
-                                    const Values& values, Arena& arena);
+                                    const SymbolValues& values, Arena& arena);
 
 }  // namespace tilewright
