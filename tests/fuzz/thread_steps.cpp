@@ -158,7 +158,8 @@ void Generator::poke_tile() {
     index.push_back((random_.percent(30) ? place + coordinate().value : place) % extent);
   }
   const Expr cell = make_load(tile.buffer, index);
-  if (tile.writable && tile.buffer->scope == Scope::Fragment && random_.percent(50)) {
+  // A store by only some of a fragment's threads changes only their own copies.
+  if (!in_role_ && tile.writable && tile.buffer->scope == Scope::Fragment && random_.percent(50)) {
     return builder_.store(cell, fold_back(cell), {});
   }
   const Expr seen = builder_.bind("seen", fold_back(cell), {});
