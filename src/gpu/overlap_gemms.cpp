@@ -55,10 +55,12 @@ bool can_defer(const For& loop, const Trip& trip) {
     if (const auto* allocate = stmt.as<Allocate>()) return needs.touches(allocate->buffer);
     return stmt.as<Let>() != nullptr && uses(deferred, stmt.as<Let>()->var);
   };
-  // B must come from a ring of its own, or the producer would wait for a slot that is held back.
+  // B must come from a ring of its own that has a second slot, or the producer would wait for the
+  // one that is held back.
   return !second.a.buffer()->in_memory() &&
          storage(second.b.buffer())->ordering == Ordering::Protocol &&
-         calls(trip.tail, Intrinsic::BarrierWait) && !effects(earlier).touches(second.b.buffer()) &&
+         storage(second.b.buffer())->versions > 1 && calls(trip.tail, Intrinsic::BarrierWait) &&
+         !effects(earlier).touches(second.b.buffer()) &&
          !needs.conflicts_with(effects(trip.head)) && !uses(deferred, loop.var) &&
          std::ranges::none_of(earlier, binds_for_tail) && !jumps_out(loop.body) &&
          !contains<Call>(trip.middle) && !loop.extent->has_load;

@@ -71,6 +71,30 @@ TEST_P(ProgramOrder, ARoleWithALoopSeesWhatEarlierRolesWrote) {
   }
 }
 
+TEST_P(ProgramOrder, ChainedGemmsTakeTheirLoadsInAnyOrderAndNumberOfStages) {
+  for (const int stages : {1, 2}) {
+    const auto result = run([&](const Tensor& in, const Tensor& out) {
+      const Tile q = shared("q", f16, {64, 64});
+      const Tile k = shared("k", f16, {64, 64});
+      const Tile v = shared("v", f16, {64, 64});
+      const Tile scores = fragment("scores", f32, {64, 64});
+      const Tile weights = fragment("weights", f16, {64, 64});
+      const Tile sum = fragment("sum", f32, {64, 64});
+      fill(q, 1);
+      clear(sum);
+      for (Expr step : pipelined(3, {.stages = stages})) {
+        for (auto [i, j] : parallel(64, 64)) v(i, j) = in(i, j) % 64 + step;
+        for (auto [i, j] : parallel(64, 64)) k(i, j) = in(i, j) % 2;
+        gemm(q, k, scores, {.transpose_b = true, .clear = true});
+        copy(scores, weights);
+        gemm(weights, v, sum);
+      }
+      copy(sum, out.at(0, 0));
+    });
+    for (int i = 0; i < 64 * 64; ++i) ASSERT_EQ(result[i], 32 * 64 * (3 * (i % 64) + 3)) << i;
+  }
+}
+
 TEST_P(ProgramOrder, ARoleMaySpinOnALaterOne) {
   const auto result = run([](const Tensor& /*in*/, const Tensor& out) {
     const Tile flag = shared("flag", i32, {1});
