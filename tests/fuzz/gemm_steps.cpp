@@ -116,4 +116,57 @@ void Generator::pipelined_gemm() {
   });
 }
 
+/// Two gemms in a pipeline, the second fed by the first, with a running row statistic between them.
+void Generator::attention() {
+  sample_.features.insert({"gemm", "reduction"});
+  const Type type = random_.pick({f16, bf16, bf16, e4m3, f32});
+  const int64_t rows = tidy_ ? std::clamp(threads_ / 2, 64, 192) : std::min<int64_t>(extent(), 72);
+  const int64_t keys = std::min<int64_t>(extent(), 64);
+  const int64_t width = random_.pick({32, 64});
+  const Buffer q =
+      load(type, {rows, width}, random_.percent(80) ? Scope::Shared : Scope::Fragment).buffer;
+  const Buffer scores = allocate(f32, {rows, keys}, Scope::Fragment);
+  const Buffer weights = allocate(type, {rows, keys}, Scope::Fragment);
+  const Buffer peak = allocate(f32, {rows}, Scope::Fragment);
+  const Buffer out = allocate(f32, {rows, width}, Scope::Fragment);
+  builder_.fill(peak, 0, {});
+  builder_.fill(out, 0, {});
+  tiles_.insert(tiles_.end(), {{peak, true}, {out, true}});
+
+  loop(LoopKind::Pipelined, [&](const Expr& trip) {
+    const size_t outer = tiles_.size();
+    const bool transposes_v = type.bits != 16 || random_.percent(20);
+    const int when_v_loads = random_.between(0, 2);
+    Buffer v;
+    const auto load_v = [&](int moment) {
+      if (moment != when_v_loads) return;
+      v = load(type, transposes_v ? Shape{width, keys} : Shape{keys, width}, Scope::Shared).buffer;
+    };
+    load_v(0);
+    const Buffer k = load(type, {keys, width}, Scope::Shared).buffer;
+    load_v(1);
+    const bool masks = random_.percent(50);
+    if (masks) {
+      const std::vector<Expr> at = builder_.open_parallel(scores->shape, {});
+      builder_.store(make_load(scores, at), select(at[0] >= trip * keys + at[1], 0, -9), {});
+      builder_.close();
+    }
+    builder_.gemm(q, k, scores, {.transpose_b = true, .clear = !masks}, {});
+    builder_.reduce(Reduction::Max, scores, peak, {.clear = false}, {});
+    if (random_.percent(15)) steps(1);
+
+    for (const Buffer& target : {weights, out}) {
+      const std::vector<Expr> at = builder_.open_parallel(target->shape, {});
+      const Expr row = make_load(peak, {at[0]});
+      const Expr value = target == out ? make_load(out, at) * (cast(i32, row) % 2 * 2 - 1)
+                                       : fold_back(make_load(scores, at) - row);
+      builder_.store(make_load(target, at), value, {});
+      builder_.close();
+    }
+    load_v(2);
+    builder_.gemm(weights, v, out, {.transpose_b = transposes_v}, {});
+    if (random_.percent(85)) tiles_.resize(outer);
+  });
+}
+
 }  // namespace tilewright::fuzz

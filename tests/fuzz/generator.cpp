@@ -94,8 +94,8 @@ void Generator::step() {
     case 20: return view_as_bytes();
     case 21: return gemm_into_part();
     case 22:
-    case 23:
-    case 24: return pipelined_gemm();
+    case 23: return pipelined_gemm();
+    case 24: return attention();
     case 25:
     case 26: return nested(LoopKind::Pipelined);
     case 27: return nested(random_.pick({LoopKind::Serial, LoopKind::Unrolled}));

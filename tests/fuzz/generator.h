@@ -90,6 +90,7 @@ class Generator {
   void gemm();
   void gemm_into_part();
   void pipelined_gemm();
+  void attention();
   Type operand_type();
   Type accumulator_type(Type operands);
   /// Prepares the operands, and gives the gemm itself.
