@@ -18,7 +18,7 @@ struct Tiles {
 };
 
 /// out = relu(a * transpose(b) + bias), for any number of rows.
-TileKernel linear_relu(int n, int k, const Tiles& t) {
+Kernel linear_relu(int n, int k, const Tiles& t) {
   KernelBuilder kernel("linear_relu");
   const Expr m = kernel.dynamic("m");
   const Tensor a = kernel.input("a", bf16, {m, k});

@@ -128,9 +128,9 @@ Expr let(std::string name, const Expr& value, const Loc& loc = {});
 // Kernels
 
 /// A finished tile program, which `compile` takes.
-class TileKernel {
+class Kernel {
  public:
-  explicit TileKernel(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
+  explicit Kernel(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
   operator const Program&() const { return *program_; }
   std::string str() const;
 
@@ -164,7 +164,7 @@ class KernelBuilder {
   Tensor cleared_workspace(std::string name, Type type, std::vector<Expr> shape,
                            const Loc& loc = {});
 
-  TileKernel finish();
+  Kernel finish();
 
   struct Recording;
 

@@ -9,7 +9,7 @@ namespace {
 
 class KernelPrinter {
  public:
-  KernelPrinter(const Kernel& kernel, Prelude& prelude)
+  KernelPrinter(const Launch& kernel, Prelude& prelude)
       : kernel_(kernel), prelude_(prelude), values_(kernel, prelude) {}
 
   std::string print() && {
@@ -142,7 +142,7 @@ class KernelPrinter {
     internal_error("a collective operation was not lowered");
   }
 
-  const Kernel& kernel_;
+  const Launch& kernel_;
   Prelude& prelude_;
   Values values_;
   std::vector<std::string> maps_;
@@ -155,7 +155,7 @@ class KernelPrinter {
 std::string print_cuda(const Program& lowered, Gpu gpu) {
   Prelude prelude(gpu);
   std::string kernels;
-  for (const Kernel& kernel : lowered.kernels) kernels += KernelPrinter(kernel, prelude).print();
+  for (const Launch& kernel : lowered.kernels) kernels += KernelPrinter(kernel, prelude).print();
   return prelude.text() + kernels;
 }
 

@@ -123,7 +123,7 @@ std::string from_bits(Type type, const std::string& bits) {
                                 : format("{}({})", c_type(type), bits);
 }
 
-Values::Values(const Kernel& kernel, Prelude& prelude) : kernel_(kernel), prelude_(prelude) {
+Values::Values(const Launch& kernel, Prelude& prelude) : kernel_(kernel), prelude_(prelude) {
   std::istringstream reserved{std::string(kReserved)};
   for (std::string word; reserved >> word;) names_.reserve(word);
   walk(kernel.body, [&](const Stmt& stmt) {

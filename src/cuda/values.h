@@ -21,7 +21,7 @@ std::string from_bits(Type type, const std::string& bits);
 /// punning.
 class Values {
  public:
-  Values(const Kernel& kernel, Prelude& prelude);
+  Values(const Launch& kernel, Prelude& prelude);
 
   /// Gives a variable or a buffer a new name, from here on.
   std::string declare(const Expr& var);
@@ -53,7 +53,7 @@ class Values {
                   const std::string& value);
   bool in_words(const Buffer& local) const { return in_words_.contains(storage(local)); }
 
-  const Kernel& kernel_;
+  const Launch& kernel_;
   Prelude& prelude_;
   Names names_;
   std::map<const void*, std::string> current_;

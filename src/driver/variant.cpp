@@ -81,7 +81,7 @@ std::string identify(const Program& program, const std::vector<bool>& failed_gua
   };
   add(program.loc);
   for (const Parameter& parameter : program.parameters) add(parameter.loc);
-  for (const Kernel& kernel : program.kernels) {
+  for (const Launch& kernel : program.kernels) {
     add(kernel.loc);
     walk(kernel.body, [&](const Stmt& stmt) { add(stmt.loc()); });
   }
@@ -97,7 +97,7 @@ Program lower(const Program& program, const std::vector<bool>& failed_guards, co
   std::string last;
   if (dump.wanted()) {
     dump.write("source.ir", print(program));
-    options.observe = [&](std::string_view pass, const Kernel& kernel) {
+    options.observe = [&](std::string_view pass, const Launch& kernel) {
       std::string text = print(kernel.body);
       if (text != last) dump.write(format("{}.ir", pass), text);
       last = std::move(text);

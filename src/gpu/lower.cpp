@@ -30,7 +30,7 @@ struct Thrift {
 };
 
 /// The place at the start of `kernel`, given what is known of the arguments.
-Place entry_of(const Kernel& kernel, const Facts& of_arguments) {
+Place entry_of(const Launch& kernel, const Facts& of_arguments) {
   Place place{of_arguments, kernel.thread, {0, kernel.threads}};
   place.facts.add_range(kernel.thread, kernel.threads);
   place.facts.add_range(kernel.warp, (kernel.threads + kWarpSize - 1) / kWarpSize);
@@ -60,7 +60,7 @@ Block limit_stages(const Block& body, int most, const Context& context) {
 }
 
 /// Everything up to the placing of shared memory, which may show that it must be done again.
-Kernel lower_and_place(Kernel kernel, Context& context, const Facts& of_arguments, Thrift thrift,
+Launch lower_and_place(Launch kernel, Context& context, const Facts& of_arguments, Thrift thrift,
                        const LowerOptions& options) {
   const auto done = [&](std::string_view pass) {
     if (options.verify) verify(kernel, pass);
@@ -114,13 +114,13 @@ Kernel lower_and_place(Kernel kernel, Context& context, const Facts& of_argument
   return kernel;
 }
 
-Kernel lower_kernel(const Kernel& tiled, Context context, const Facts& of_arguments,
+Launch lower_kernel(const Launch& tiled, Context context, const Facts& of_arguments,
                     const LowerOptions& options) {
   context.warp = tiled.warp;
   context.threads = tiled.threads;
   context.written = effects(tiled.body).writes;
   const size_t earlier_remarks = context.remarks->size();
-  Kernel kernel;
+  Launch kernel;
   for (Thrift thrift; true;) {
     kernel = lower_and_place(tiled, context, of_arguments, thrift, options);
     if (kernel.shared_bytes <= context.gpu.shared_bytes()) break;
@@ -160,7 +160,7 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   }
   for (const Requirement& requirement : program.requirements)
     of_arguments.assume(requirement.condition);
-  for (Kernel& kernel : lowered.kernels)
+  for (Launch& kernel : lowered.kernels)
     kernel = lower_kernel(kernel, context, of_arguments, options);
   return lowered;
 }

@@ -16,7 +16,7 @@ struct LowerOptions {
   bool portable_math = false;
   bool verify = false;  ///< Check the IR after every pass.
   /// Called with the kernel after each pass.
-  std::function<void(std::string_view pass, const Kernel& kernel)> observe;
+  std::function<void(std::string_view pass, const Launch& kernel)> observe;
 };
 
 /// The result has the same signature, and holds no collective operation and no fragment. Every

@@ -18,7 +18,7 @@ bool may_meet(const Region& a, const Region& b) {
 
 }  // namespace
 
-Lowering::Lowering(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+Lowering::Lowering(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
                    bool stage_epilogues)
     : kernel_(kernel), context_(context), layouts_(layouts), stage_epilogues_(stage_epilogues) {
   std::vector<Region> boxes;
@@ -81,7 +81,7 @@ Block in_one_lane(Block body, const Loc& loc) {
   return {make_call(Intrinsic::Elect, {}, loc, elected), {If{elected, std::move(body)}, loc}};
 }
 
-void lower_collectives(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+void lower_collectives(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
                        bool stage_epilogues) {
   Lowering lowering(kernel, context, layouts, stage_epilogues);
   const int asked_for = kernel.threads == context.threads ? 0 : context.threads;

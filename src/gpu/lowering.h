@@ -7,7 +7,7 @@ namespace tilewright {
 
 class Lowering {
  public:
-  Lowering(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+  Lowering(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
            bool stage_epilogues);
 
   const Context& context() const { return context_; }
@@ -28,7 +28,7 @@ class Lowering {
   bool has_staging() const { return !staging_.empty(); }
 
  private:
-  Kernel& kernel_;
+  Launch& kernel_;
   const Context& context_;
   const FragmentLayouts& layouts_;
   bool stage_epilogues_;
@@ -58,7 +58,7 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
 Block in_one_lane(Block body, const Loc& loc);
 
 /// Replaces the collective operations and fragments of the kernel.
-void lower_collectives(Kernel& kernel, const Context& context, const FragmentLayouts& layouts,
+void lower_collectives(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
                        bool stage_epilogues);
 
 }  // namespace tilewright

@@ -30,7 +30,7 @@ bool mentions(const Stmt& stmt, const Expr& var, const Block& body) {
 }
 
 /// How many rows of the grid make a band; 0 if bands are of no use.
-int64_t band_height(const Kernel& kernel) {
+int64_t band_height(const Launch& kernel) {
   if (kernel.grid.size() < 2 || !contains<Gemm>(kernel.body)) return 0;
   double by_column = 0;
   double by_row = 0;
@@ -60,7 +60,7 @@ struct Imbalance {
   std::optional<size_t> axis;  ///< It grows or shrinks along this dimension of the grid.
 };
 
-Imbalance find_imbalance(const Kernel& kernel) {
+Imbalance find_imbalance(const Launch& kernel) {
   Imbalance result;
   const Dependence on_data(kernel.body, kernel.thread,
                            [](const Buffer& b) { return b->scope != Scope::Local; });
@@ -96,7 +96,7 @@ std::vector<Expr> block_at(const Expr& position, const std::vector<Expr>& grid, 
 
 }  // namespace
 
-void order_tiles(Kernel& kernel, bool may_persist, const Context& context) {
+void order_tiles(Launch& kernel, bool may_persist, const Context& context) {
   const Imbalance imbalance = may_persist ? find_imbalance(kernel) : Imbalance{};
   const bool persists = may_persist && !imbalance.unknown && context.options.implicit_barriers;
   const std::optional<size_t> paired = persists ? imbalance.axis : std::nullopt;

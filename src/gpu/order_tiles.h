@@ -9,6 +9,6 @@ namespace tilewright {
 /// together reuse the L2 cache. With `may_persist`, and unless the work of a block depends on data,
 /// launches only as many blocks as fit at once and loops over the grid in each: then the loads of
 /// one tile overlap the end of the one before.
-void order_tiles(Kernel& kernel, bool may_persist, const Context& context);
+void order_tiles(Launch& kernel, bool may_persist, const Context& context);
 
 }  // namespace tilewright

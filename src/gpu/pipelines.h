@@ -13,7 +13,7 @@ bool wants_producer(const Block& body, const std::vector<Stream>& streams, const
 /// control flow as they need. Each ring has a pair of mbarriers for each slot: `full` and `empty`.
 /// Sets the kernel's threads and register budgets. `extra_bytes` is the shared memory that later
 /// passes are expected to add. Gives the registers that each consumer is expected to have spare.
-int64_t specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
+int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
                          const Context& context);
 
 /// Whether a consumer's statement is part of its wait for a slot, or its release of one.

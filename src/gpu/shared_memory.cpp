@@ -20,7 +20,7 @@ struct Life {
 
 class Lives {
  public:
-  Lives(const Kernel& kernel, const Context& context) : context_(context) {
+  Lives(const Launch& kernel, const Context& context) : context_(context) {
     for (const Buffer& buffer : storages(kernel.body)) {
       if (buffer->scope == Scope::Shared) add(buffer);
     }
@@ -108,7 +108,7 @@ int64_t place(const std::vector<Life>& lives, bool reuse, std::vector<Placement>
 
 }  // namespace
 
-void allocate_shared(Kernel& kernel, const Context& context) {
+void allocate_shared(Launch& kernel, const Context& context) {
   std::vector<Life> lives = Lives(kernel, context).all;
   std::ranges::stable_sort(lives, std::greater(), [](const Life& life) {
     return std::pair(alignment(life.buffer), life.buffer->bytes());
@@ -127,7 +127,7 @@ void allocate_shared(Kernel& kernel, const Context& context) {
   }
 }
 
-void report_too_much_shared(const Kernel& kernel, const Context& context) {
+void report_too_much_shared(const Launch& kernel, const Context& context) {
   CompileError error(
       kernel.loc, format("the kernel needs {} bytes of shared memory, but sm_{} gives a block {}",
                          kernel.shared_bytes, context.gpu.sm, context.gpu.shared_bytes()));

@@ -313,7 +313,7 @@ bool is_release(const Stmt& stmt) {
   return stmt.as<Share>() != nullptr && calls({stmt}, Intrinsic::BarrierArrive);
 }
 
-int64_t specialize_warps(Kernel& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
+int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int64_t extra_bytes,
                          const Context& context) {
   std::vector<Ring> rings = form_rings(streams, context);
   const Loc& loc = kernel.loc;

@@ -30,7 +30,7 @@ class Printer {
     for (const Requirement& requirement : p.requirements) {
       line(format("require {} \"{}\"", str(requirement.condition), requirement.message));
     }
-    for (const Kernel& k : p.kernels) kernel(k);
+    for (const Launch& k : p.kernels) kernel(k);
   }
 
   void block(const Block& body) {
@@ -38,7 +38,7 @@ class Printer {
   }
 
  private:
-  void kernel(const Kernel& k) {
+  void kernel(const Launch& k) {
     const std::string indices = list(k.block);
     const std::string grid = list(k.grid);
     const std::string thread = str(k.thread);

@@ -53,7 +53,8 @@ struct Placement {
   int64_t offset_bytes;
 };
 
-struct Kernel {
+/// One kernel of a program, with its grid.
+struct Launch {
   std::string name;
   Loc loc = Loc::unknown();
   std::vector<Expr> grid;   ///< One to three extents. If any is not positive, nothing runs.
@@ -95,7 +96,7 @@ struct Program {
   std::vector<Parameter> parameters;
   std::vector<Workspace> workspaces;
   std::vector<Requirement> requirements;
-  std::vector<Kernel> kernels;  ///< They run in order.
+  std::vector<Launch> kernels;  ///< They run in order.
   Options options;
   std::vector<Remark> remarks;
 };

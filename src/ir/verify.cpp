@@ -76,7 +76,7 @@ class Verifier {
 
 }  // namespace
 
-void verify(const Kernel& kernel, std::string_view pass) {
+void verify(const Launch& kernel, std::string_view pass) {
   Verifier(kernel.body, pass).check(kernel.body, {});
 }
 

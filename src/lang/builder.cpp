@@ -57,7 +57,7 @@ void require_views_to_fit(Program& program, const Block& body) {
   }
 }
 
-void check_sizes_are_bound(const Program& program, const Kernel& kernel,
+void check_sizes_are_bound(const Program& program, const Launch& kernel,
                            FunctionRef<bool(const Expr&)> is_local) {
   std::set<const ExprNode*> bound;
   for (const Parameter& parameter : program.parameters) {
@@ -139,7 +139,7 @@ std::vector<Expr> Builder::open_kernel(std::vector<Expr> grid, std::vector<int> 
   thread_extents_ = std::move(threads);
   thread_extents_.resize(3, 1);
   frames_.emplace_back();
-  Kernel& k = program_.kernels.emplace_back();
+  Launch& k = program_.kernels.emplace_back();
   k = {.loc = loc, .grid = std::move(grid), .threads = static_cast<int>(total)};
   k.thread = define(make_var("thread"));
   k.warp = make_var("warp");
@@ -236,7 +236,7 @@ void Builder::close() {
   if (frame.closes_parent) close();
 }
 
-const Kernel& Builder::kernel(std::string_view what, const Loc& loc) const {
+const Launch& Builder::kernel(std::string_view what, const Loc& loc) const {
   if (!in_kernel()) throw CompileError(loc, format("{} must be inside a kernel", what));
   return program_.kernels.back();
 }
@@ -268,17 +268,17 @@ Expr Builder::thread_index(int dimension, const Loc& loc) const {
   const int extent = thread_extent(dimension, loc);
   int below = 1;
   for (int i = 0; i < dimension; ++i) below *= thread_extents_[i];
-  const Kernel& k = program_.kernels.back();
+  const Launch& k = program_.kernels.back();
   return below * extent == k.threads ? k.thread / below : k.thread / below % extent;
 }
 
 Expr Builder::block_index(int dimension, const Loc& loc) const {
-  const Kernel& k = kernel("a block index", loc);
+  const Launch& k = kernel("a block index", loc);
   return checked_dimension(dimension, loc) < k.block.size() ? k.block[dimension] : 0;
 }
 
 Expr Builder::block_extent(int dimension, const Loc& loc) const {
-  const Kernel& k = kernel("a block index", loc);
+  const Launch& k = kernel("a block index", loc);
   return checked_dimension(dimension, loc) < k.grid.size() ? k.grid[dimension] : 1;
 }
 
@@ -499,7 +499,7 @@ Program Builder::finish() {
     throw CompileError(program_.loc, format("`{}` launches no kernel", program_.name));
   }
   Names names;
-  for (Kernel& k : program_.kernels) {
+  for (Launch& k : program_.kernels) {
     k.name = names.fresh(program_.name + "_kernel");
     check_sizes_are_bound(program_, k,
                           [&](const Expr& var) { return visible_.contains(var.get()); });

@@ -148,7 +148,7 @@ class Builder {
   Expr define(Expr var);
   void define(const Buffer& buffer);
   void check_visible(const Expr& e, const Loc& loc) const;
-  const Kernel& kernel(std::string_view what, const Loc& loc) const;
+  const Launch& kernel(std::string_view what, const Loc& loc) const;
   void check_collective(std::string_view what, const Loc& loc) const;
   bool in_parallel() const;
   Expr resolve(const Expr& e) const;

@@ -144,7 +144,7 @@ Expr let(std::string name, const Expr& value, const Loc& loc) {
 
 // Kernels
 
-std::string TileKernel::str() const { return tilewright::print(*program_); }
+std::string Kernel::str() const { return tilewright::print(*program_); }
 
 KernelBuilder::KernelBuilder(std::string name, KernelOptions options, const Loc& loc)
     : recording_(new Recording{Builder(std::move(name), loc), options, innermost}) {
@@ -187,13 +187,13 @@ Tensor KernelBuilder::cleared_workspace(std::string name, Type type, std::vector
                                                       checked(std::move(shape), loc), true, loc));
 }
 
-TileKernel KernelBuilder::finish() {
+Kernel KernelBuilder::finish() {
   auto program = std::make_shared<Program>(recording_->resume(Loc::unknown()).finish());
   program->options.fast_math = recording_->options.fast_math;
   program->options.implicit_barriers = recording_->options.implicit_barriers;
   recording_->finished = true;
   stop_recording(recording_.get());
-  return TileKernel(std::move(program));
+  return Kernel(std::move(program));
 }
 
 // Control flow

@@ -67,7 +67,7 @@ Block use_up_facts(const Block& body, const Place& start) {
   });
 }
 
-void collect_arguments(Kernel& kernel) {
+void collect_arguments(Launch& kernel) {
   std::set<const void*> known{kernel.thread.get(), kernel.warp.get()};
   for (const Expr& var : kernel.block) known.insert(var.get());
   walk(kernel.body, [&](const Stmt& stmt) {

@@ -15,6 +15,6 @@ Block choose_unrolling(const Block& body);
 Block use_up_facts(const Block& body, const Place& start);
 
 /// Fills in the tensors and scalars that the kernel takes.
-void collect_arguments(Kernel& kernel);
+void collect_arguments(Launch& kernel);
 
 }  // namespace tilewright

@@ -70,7 +70,7 @@ struct Origin {
 
 class Inserter {
  public:
-  Inserter(const Kernel& kernel, const Context& context)
+  Inserter(const Launch& kernel, const Context& context)
       : kernel_(kernel), context_(context), varying_(kernel.body, kernel.thread) {
     varying_.add(kernel.warp);
     walk(kernel.body, [&](const Stmt& stmt) {
@@ -405,7 +405,7 @@ class Inserter {
     return found;
   }
 
-  const Kernel& kernel_;
+  const Launch& kernel_;
   const Context& context_;
   Dependence varying_;
   /// Statements are kept beside what is known of them, so that their addresses stay their own.
@@ -419,7 +419,7 @@ class Inserter {
 
 }  // namespace
 
-Block insert_barriers(const Kernel& kernel, const Context& context) {
+Block insert_barriers(const Launch& kernel, const Context& context) {
   State state;
   return Inserter(kernel, context).run(kernel.body, context.top, state);
 }

@@ -9,6 +9,6 @@ namespace tilewright {
 /// either writes, and a proxy fence before TMA or wgmma reads what threads stored. Global memory is
 /// ordered only between collective operations. The kernel must be lowered, with its shared memory
 /// placed.
-Block insert_barriers(const Kernel& kernel, const Context& context);
+Block insert_barriers(const Launch& kernel, const Context& context);
 
 }  // namespace tilewright

@@ -28,7 +28,7 @@ Plan::Map plan_map(const Program& program, const TensorMap& map, const Symbols& 
           to_formulas(map.strides_bytes, symbols)};
 }
 
-Plan::Launch plan_launch(const Program& program, const Kernel& kernel, const Symbols& symbols) {
+Plan::Launch plan_launch(const Program& program, const Launch& kernel, const Symbols& symbols) {
   std::vector<Binding> resident;
   if (kernel.resident.defined()) resident.push_back({kernel.resident, symbols[Symbols::kResident]});
   const auto formula = [&](const Expr& e) { return Formula(substitute(e, resident), symbols); };
@@ -76,7 +76,7 @@ Plan make_plan(const Program& lowered, const Symbols& symbols) {
     plan.workspaces.push_back(
         {buffer->name, buffer->type, to_formulas(buffer->shape, symbols), cleared});
   }
-  for (const Kernel& kernel : lowered.kernels)
+  for (const Launch& kernel : lowered.kernels)
     plan.launches.push_back(plan_launch(lowered, kernel, symbols));
   return plan;
 }

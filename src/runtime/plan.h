@@ -52,7 +52,7 @@ struct Plan {
 
 Plan make_plan(const Program& lowered, const Symbols& symbols);
 
-/// One launch with all its numbers. The arguments are in the order of `Kernel`'s.
+/// One launch with all its numbers. The arguments are in the order that the lowered kernel lists.
 struct Dispatch {
   size_t kernel;
   std::array<int64_t, 3> grid;

@@ -136,7 +136,7 @@ Signature::Signature(const Program& program) : name_(program.name), symbols_(pro
     guards_.push_back({static_cast<size_t>(parameter - program.parameters.begin()),
                        Formula(guard.condition, symbols_)});
   }
-  for (const Kernel& kernel : program.kernels) grids_.push_back(to_formulas(kernel.grid, symbols_));
+  for (const Launch& kernel : program.kernels) grids_.push_back(to_formulas(kernel.grid, symbols_));
 }
 
 Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind kind,

@@ -47,7 +47,7 @@ Grid prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch) 
 class Simulator final : public Module {
  public:
   Simulator(const Program& lowered, const Symbols& symbols, int sm) {
-    for (const Kernel& kernel : lowered.kernels) {
+    for (const Launch& kernel : lowered.kernels) {
       kernels_.push_back(std::make_shared<Code>(Translator::translate(kernel, symbols, sm)));
     }
   }

@@ -6,13 +6,13 @@
 
 namespace tilewright::sim {
 
-Code Translator::translate(const Kernel& kernel, const Symbols& symbols, int sm) {
+Code Translator::translate(const Launch& kernel, const Symbols& symbols, int sm) {
   Translator translator(kernel, symbols, sm);
   translator.region([&] { translator.run(kernel.body); });
   return std::move(translator.code_);
 }
 
-Translator::Translator(const Kernel& kernel, const Symbols& symbols, int sm)
+Translator::Translator(const Launch& kernel, const Symbols& symbols, int sm)
     : kernel_(kernel),
       symbols_(symbols),
       mma_unit_(sm < 90 ? TensorCore::Unit::AmpereMma : TensorCore::Unit::HopperMma),

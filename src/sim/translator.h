@@ -13,12 +13,12 @@ namespace tilewright::sim {
 /// variable or a temporary is written in all lanes, since only the active ones can come to read it.
 class Translator {
  public:
-  static Code translate(const Kernel& kernel, const Symbols& symbols, int sm);
+  static Code translate(const Launch& kernel, const Symbols& symbols, int sm);
 
  private:
   using Step = std::function<void(Warp&)>;
 
-  Translator(const Kernel& kernel, const Symbols& symbols, int sm);
+  Translator(const Launch& kernel, const Symbols& symbols, int sm);
 
   // Statements, in statements.cpp.
   void run(const Block& block);
@@ -81,7 +81,7 @@ class Translator {
   void wgmma(const Call& call);
   void close_or_await_group(const Call& call);
 
-  const Kernel& kernel_;
+  const Launch& kernel_;
   const Symbols& symbols_;
   const TensorCore::Unit mma_unit_;
   Code code_;

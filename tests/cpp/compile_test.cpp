@@ -39,7 +39,7 @@ struct Isolated : testing::Test {
   const ScopedVariable dump{"TILEWRIGHT_DUMP", nullptr};
 };
 
-struct Launch : Isolated, testing::WithParamInterface<const char*> {
+struct Calling : Isolated, testing::WithParamInterface<const char*> {
   static constexpr int64_t kSize = 1000;
 
   /// An input that counts up and an output, on the kernel's device.
@@ -80,10 +80,10 @@ struct Launch : Isolated, testing::WithParamInterface<const char*> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Launch, testing::Values("sim", "cuda"),
+INSTANTIATE_TEST_SUITE_P(, Calling, testing::Values("sim", "cuda"),
                          [](auto& test) { return test.param; });
 
-TEST_P(Launch, ClearsItsWorkspaceOnEveryCall) {
+TEST_P(Calling, ClearsItsWorkspaceOnEveryCall) {
   const CompiledKernel kernel = compile(scaling(), {GetParam()});
   const Tensors tensors(kernel);
   for (const float factor : {2, 3}) {
@@ -92,14 +92,14 @@ TEST_P(Launch, ClearsItsWorkspaceOnEveryCall) {
   }
 }
 
-TEST_P(Launch, DoesNothingForAnEmptyGrid) {
+TEST_P(Calling, DoesNothingForAnEmptyGrid) {
   const CompiledKernel kernel = compile(scaling(), {GetParam()});
   const Tensors tensors(kernel);
   tensors.scale(kernel, 2, 0);
   tensors.expect_factor(0);
 }
 
-TEST_P(Launch, ServesAlignedAndMisalignedCallsOnSeveralThreads) {
+TEST_P(Calling, ServesAlignedAndMisalignedCallsOnSeveralThreads) {
   const CompiledKernel kernel = compile(scaling(), {GetParam()});
   std::vector<std::thread> threads;
   threads.reserve(6);
@@ -115,7 +115,7 @@ TEST_P(Launch, ServesAlignedAndMisalignedCallsOnSeveralThreads) {
   for (std::thread& thread : threads) thread.join();
 }
 
-TEST_P(Launch, CanBeCapturedAndReplayedAfterTheKernelHasGone) {
+TEST_P(Calling, CanBeCapturedAndReplayedAfterTheKernelHasGone) {
   std::optional kernel = compile(scaling(), {GetParam()});
   const Tensors tensors(*kernel);
   Device& device = tensors.device;

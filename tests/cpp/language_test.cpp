@@ -19,7 +19,7 @@ Ints iota(int count) {
 }
 
 /// Runs a kernel whose first parameter is `data`, on both paths of the simulator.
-Ints run(const TileKernel& kernel, const Ints& data, const std::vector<Argument>& rest = {}) {
+Ints run(const Kernel& kernel, const Ints& data, const std::vector<Argument>& rest = {}) {
   std::vector<Ints> results;
   for (const char* target : {"sim:sm_90a", "sim:sm_80"}) {
     Ints& values = results.emplace_back(data);
@@ -33,7 +33,7 @@ Ints run(const TileKernel& kernel, const Ints& data, const std::vector<Argument>
 }
 
 template <class Body>
-TileKernel one_block(int size, int threads, Body body) {
+Kernel one_block(int size, int threads, Body body) {
   KernelBuilder kernel("test");
   const Tensor data = kernel.input("data", i32, {size});
   for ([[maybe_unused]] Expr block : grid({1}, {.threads = threads})) body(data);
@@ -53,7 +53,7 @@ void expect_error(int line, const std::string& text, Body body) {
 }
 
 TEST(Language, LetKeepsAValueAndAnElementIsReadWhereItIsUsed) {
-  const TileKernel kernel = one_block(3, 1, [](const Tensor& data) {
+  const Kernel kernel = one_block(3, 1, [](const Tensor& data) {
     const Expr before = let("before", data(0));
     const Expr current = data(0);
     data(0) = 5;
@@ -64,7 +64,7 @@ TEST(Language, LetKeepsAValueAndAnElementIsReadWhereItIsUsed) {
 }
 
 TEST(Language, BranchesNestAndOtherwiseBelongsToTheWhenBeforeIt) {
-  const TileKernel kernel = one_block(4, 1, [](const Tensor& data) {
+  const Kernel kernel = one_block(4, 1, [](const Tensor& data) {
     for (Expr i : unrolled(4)) {
       for (Taken _ : when(i < 2)) {
         for (Taken _ : when(i == 0)) data(i) = 10;
@@ -80,7 +80,7 @@ TEST(Language, BranchesNestAndOtherwiseBelongsToTheWhenBeforeIt) {
 }
 
 TEST(Language, LoopsCountStopAndSkip) {
-  const TileKernel kernel = one_block(2, 1, [](const Tensor& data) {
+  const Kernel kernel = one_block(2, 1, [](const Tensor& data) {
     for (Expr i : serial(10, 0, -3)) {
       for (Taken _ : when(i == 7)) continue_loop();
       for (Taken _ : when(i == 1)) break_loop();
@@ -94,7 +94,7 @@ TEST(Language, LoopsCountStopAndSkip) {
 }
 
 TEST(Language, RegionsViewsAndReductions) {
-  const TileKernel kernel = one_block(24, 64, [](const Tensor& data) {
+  const Kernel kernel = one_block(24, 64, [](const Tensor& data) {
     const Tensor cube = data.view(i32, {4, 2, 3});
     const Tile rows = fragment("rows", i32, {2, 3});
     const Tile columns = shared("columns", i32, {3, 2});
@@ -114,7 +114,7 @@ TEST(Language, RegionsViewsAndReductions) {
 }
 
 TEST(Language, ThreadsExchangeValues) {
-  const TileKernel kernel = one_block(3, 64, [](const Tensor& data) {
+  const Kernel kernel = one_block(3, 64, [](const Tensor& data) {
     const Expr t = thread_index();
     const Expr total = warp_sum(t);
     const Expr neighbour = shuffle_xor(t, 1);
@@ -135,7 +135,7 @@ TEST(Language, LaunchesShareAWorkspaceAndTakeSizesAndScalars) {
   require(factor > 0, "the factor must be positive");
   for (Expr i : grid({n}, {.threads = 1})) atomic_add(total(0), data(i));
   for (Expr i : grid({n}, {.threads = 1})) data(i) += total(0) * factor;
-  const TileKernel finished = kernel.finish();
+  const Kernel finished = kernel.finish();
 
   EXPECT_EQ(run(finished, {1, 2, 3}, {int64_t{10}}), (Ints{61, 62, 63}));
   EXPECT_THROW(run(finished, {1}, {int64_t{0}}), ArgumentError);
@@ -144,7 +144,7 @@ TEST(Language, LaunchesShareAWorkspaceAndTakeSizesAndScalars) {
 
 TEST(Language, AKernelCanBeBuiltWhileAnotherIsOpen) {
   const auto store = [](const Tensor& data) { data(0) = 1; };
-  const TileKernel outer = one_block(1, 1, [&](const Tensor& data) {
+  const Kernel outer = one_block(1, 1, [&](const Tensor& data) {
     EXPECT_EQ(run(one_block(1, 1, store), {0}), Ints{1});
     data(0) = 2;
   });

@@ -72,7 +72,7 @@ class Simulator : public testing::Test {
   const Buffer in = array("in", Scope::Global), out = array("out", Scope::Global);
   const Buffer tile = array("tile", Scope::Shared), full = array("full", Scope::Shared, 1, u64);
   const Expr t = make_var("t"), block = make_var("block");
-  Kernel kernel{.name = "k",
+  Launch kernel{.name = "k",
                 .grid = {1},
                 .block = {block},
                 .threads = 64,

@@ -40,7 +40,7 @@ class Evaluator {
     for (const auto& [var, value] : sizes) set_all(var, constant(value));
   }
 
-  void run(const Kernel& kernel) {
+  void run(const Launch& kernel) {
     Threads all(kernel.threads);
     std::iota(all.begin(), all.end(), 0);
     for (const int thread : all) {
@@ -344,7 +344,7 @@ class Evaluator {
 void evaluate(const Program& program, const std::vector<uint8_t*>& tensors,
               const std::vector<Binding>& sizes) {
   Evaluator evaluator(program, tensors, sizes);
-  for (const Kernel& kernel : program.kernels) evaluator.run(kernel);
+  for (const Launch& kernel : program.kernels) evaluator.run(kernel);
 }
 
 }  // namespace tilewright::fuzz
