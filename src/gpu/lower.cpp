@@ -54,8 +54,27 @@ Block limit_stages(const Block& body, int most, const Context& context) {
     For loop = *stmt.as<For>();
     context.remark(stmt.loc(), format("shared memory holds {} of this pipeline's {} stages", most,
                                       loop.stages));
+    context.choose(stmt.loc(), Form::FewerStages);
     loop.stages = most;
     return Block{{std::move(loop), stmt.loc()}};
+  });
+}
+
+/// The forms that are one instruction each.
+void note_instructions(const Block& body, const Context& context) {
+  static constexpr std::pair<Intrinsic, Form> kInstructions[] = {
+      {Intrinsic::Mma, Form::Mma},
+      {Intrinsic::TmaLoad, Form::TmaLoad},
+      {Intrinsic::TmaStore, Form::TmaStore},
+      {Intrinsic::CopyAsync, Form::AsyncCopy},
+      {Intrinsic::LoadMatrix, Form::LoadMatrix},
+      {Intrinsic::StoreMatrix, Form::StoreMatrix},
+      {Intrinsic::Move, Form::VectorAccess},
+      {Intrinsic::AtomicAddVector, Form::VectorAtomic}};
+  walk(body, [&](const Stmt& stmt) {
+    for (const auto& [intrinsic, form] : kInstructions) {
+      if (is_call(stmt, intrinsic)) context.choose(stmt.loc(), form);
+    }
   });
 }
 
@@ -77,8 +96,8 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   context.top = entry_of(kernel, of_arguments);
   tidy();
   then("find_roles", find_roles(limit_stages(body, thrift.most_stages, context), context));
-  then("forward_epilogues", forward_epilogues(body));
-  then("fold_clears", fold_clears(body));
+  then("forward_epilogues", forward_epilogues(body, context));
+  then("fold_clears", fold_clears(body, context));
   then("isolate_reductions", isolate_reductions(body));
   then("house_fragments", house_fragments(body, context, layouts));
   then("plan_gemms", plan_gemms(body, context, layouts));
@@ -120,6 +139,7 @@ Launch lower_kernel(const Launch& tiled, Context context, const Facts& of_argume
   context.threads = tiled.threads;
   context.written = effects(tiled.body).writes;
   const size_t earlier_remarks = context.remarks->size();
+  const size_t earlier_choices = context.choices->size();
   Launch kernel;
   for (Thrift thrift; true;) {
     kernel = lower_and_place(tiled, context, of_arguments, thrift, options);
@@ -129,12 +149,14 @@ Launch lower_kernel(const Launch& tiled, Context context, const Facts& of_argume
     if (!can_unstage && stages == 1) report_too_much_shared(kernel, context);
     thrift = can_unstage ? Thrift{false, stages} : Thrift{true, std::min(stages - 1, 16)};
     context.remarks->resize(earlier_remarks);
+    context.choices->resize(earlier_choices);
   }
   kernel.body = insert_barriers(kernel, context);
   kernel.body = guard_accesses(kernel.body, context.top);
   if (options.portable_math) kernel.body = expand_portable_math(kernel.body);
   kernel.body = use_up_facts(choose_unrolling(kernel.body), context.top);
   collect_arguments(kernel);
+  note_instructions(kernel.body, context);
   if (options.verify) verify(kernel, "finish");
   if (options.observe) options.observe("finish", kernel);
   return kernel;
@@ -144,7 +166,10 @@ Launch lower_kernel(const Launch& tiled, Context context, const Facts& of_argume
 
 Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   Program lowered = program;
-  Context context{.gpu = options.gpu, .options = program.options, .remarks = &lowered.remarks};
+  Context context{.gpu = options.gpu,
+                  .options = program.options,
+                  .remarks = &lowered.remarks,
+                  .choices = &lowered.choices};
   Facts of_arguments;
   for (const Parameter& parameter : program.parameters) {
     if (!parameter.read && !parameter.written) continue;

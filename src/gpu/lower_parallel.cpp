@@ -52,8 +52,10 @@ Block run_strided(const Parallel& loop, const Place& place, const Loc& loc) {
 
 Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, const Loc& loc) {
   const auto size = product(loop.extents).as_int();
-  if (!loop.layout && (!size || *size <= 0 || *size > kMostDealt))
+  if (!loop.layout && (!size || *size <= 0 || *size > kMostDealt)) {
+    lowering.context().choose(loc, Form::StridedLoop);
     return run_strided(loop, place, loc);
+  }
   Layout layout;
   if (loop.layout) {
     layout = *loop.layout;
@@ -68,6 +70,7 @@ Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, co
   Expr takes_part = place.rank() < layout.thread_count();
   Parallel work = loop;
   if (layout.replicas() > 1 && writes_registers(loop.body)) {
+    lowering.context().choose(loc, Form::ReplicatedLoop);
     work.body = once_among_replicas(loop.body, layout.is_first_replica(place.rank()));
   } else {
     takes_part = takes_part && layout.is_first_replica(place.rank());

@@ -56,6 +56,7 @@ Block lower_reduce(const Reduce& reduce, const Place& place, Lowering& lowering,
            {{If{takes_part && from.is_real(from.coordinates(place.rank(), slot)), {add}}, loc}})};
   const Exchange exchange = plan_exchange(from, reduce.axis, place);
   for (const int distance : exchange.distances) {
+    lowering.context().choose(loc, Form::ShuffleReduction);
     const Expr other = make_var("other", totals->type);
     local.push_back(
         each(to, {make_call(Intrinsic::ShuffleXor, {total, distance, kWarpSize, make_int(u32, -1)},
@@ -64,6 +65,7 @@ Block lower_reduce(const Reduce& reduce, const Place& place, Lowering& lowering,
   }
   if (exchange.parts == 1) return {{Share{std::move(local)}, loc}};
 
+  lowering.context().choose(loc, Form::SharedReduction);
   const Buffer parts = make_scratch(reduce.result->name + "s", totals->type, Scope::Shared,
                                     {reduce.result->elements(), exchange.parts}, loc);
   const std::vector<Expr> at = to.coordinates(place.rank(), slot);

@@ -102,6 +102,9 @@ void order_tiles(Launch& kernel, bool may_persist, const Context& context) {
   const std::optional<size_t> paired = persists ? imbalance.axis : std::nullopt;
   const int64_t band = band_height(kernel);
   if (!persists && band == 0) return;
+  if (band != 0) context.choose(kernel.loc, Form::BandedTiles);
+  if (persists) context.choose(kernel.loc, Form::PersistentTiles);
+  if (paired) context.choose(kernel.loc, Form::PairedTiles);
 
   // Where the work grows along a dimension, a block takes a light tile after each heavy one.
   const Loc& loc = kernel.loc;

@@ -104,6 +104,7 @@ Block overlap_gemms(const Block& body, const Context& context) {
     if (loop == nullptr || loop->kind != LoopKind::Pipelined) return std::nullopt;
     const std::optional<Trip> trip = split_trip(loop->body, place);
     if (!trip || !can_defer(*loop, *trip)) return std::nullopt;
+    context.choose(trip->tail.back().loc(), Form::DeferredGemm);
     Block first = trip->head;
     append(first, trip->head_releases);
     append(first, trip->middle);

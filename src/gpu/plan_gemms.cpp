@@ -64,6 +64,7 @@ class Planner {
       context_.remark(loc,
                       format("this gemm of {} and {} on {} threads does not use the tensor cores",
                              a.name(), b.name(), place.threads.count));
+      context_.choose(loc, Form::ScalarGemm);
       return {by_scalars(gemm, loc)};
     }
     const auto earlier = plans_.find(storage(gemm.c.buffer()));
@@ -87,6 +88,7 @@ class Planner {
     const Layout layout = accumulator_layout(gemm.m(), gemm.n(), gemm.plan);
     if (!pin(gemm.c, sum, layout)) {
       const Buffer product = fresh(gemm.c.buffer()->name + "_sum", sum, layout, before, loc);
+      context_.choose(loc, Form::SeparateSum);
       gemm.c = whole(product);
       gemm.clear = true;
       after.push_back(loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
@@ -245,6 +247,9 @@ class Planner {
       gemm.a = a_in_registers(gemm, gemm.a.buffer()->type, block, loc);
       gemm.transpose_a = false;
     }
+    context_.choose(
+        loc, gemm.a.buffer()->in_memory() ? Form::WgmmaFromShared : Form::WgmmaFromRegisters);
+    if (gemm.plan.promote) context_.choose(loc, Form::PromotedSum);
     block.emplace_back(std::move(gemm), loc);
     return block;
   }

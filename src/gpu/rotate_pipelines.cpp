@@ -6,8 +6,8 @@ namespace {
 
 class Rotator {
  public:
-  Rotator(const std::vector<Stream>& streams, const Dependence& unknown)
-      : streams_(streams), unknown_(unknown) {}
+  Rotator(const std::vector<Stream>& streams, const Dependence& unknown, const Context& context)
+      : streams_(streams), unknown_(unknown), context_(context) {}
 
   Block run(const Block& block) {
     Block result;
@@ -84,6 +84,7 @@ class Rotator {
                             [&](const Buffer& b) { return changed.writes.contains(b); })) {
       return std::nullopt;
     }
+    context_.choose(loc, Form::RotatedPipeline);
     const auto on_slot = [&](Block block, const Expr& trip) {
       for (Stmt& stmt : block) {
         for (Versions* ring : rings) stmt = ring->apply(stmt, trip % loop.stages);
@@ -106,6 +107,7 @@ class Rotator {
 
   const std::vector<Stream>& streams_;
   const Dependence& unknown_;
+  const Context& context_;
   std::map<Buffer, Versions> versions_;
 };
 
@@ -113,7 +115,7 @@ class Rotator {
 
 Block rotate_pipelines(const Block& body, const std::vector<Stream>& streams,
                        const Context& context) {
-  return Rotator(streams, unforeseeable(body, context)).run(body);
+  return Rotator(streams, unforeseeable(body, context), context).run(body);
 }
 
 }  // namespace tilewright

@@ -122,6 +122,7 @@ void allocate_shared(Launch& kernel, const Context& context) {
   kernel.shared.clear();
   kernel.shared_bytes = place(lives, false, kernel.shared);
   if (blocks(least) > blocks(kernel.shared_bytes) || blocks(least) == 0) {
+    if (least < kernel.shared_bytes) context.choose(kernel.loc, Form::ReusedShared);
     kernel.shared = std::move(reusing);
     kernel.shared_bytes = least;
   }

@@ -198,6 +198,7 @@ class Splitter {
   Block load(const Turn& turn, const Block& block, size_t position) const {
     const Loc& loc = block[position].loc();
     const bool by_tma = turn.ring->by_tma;
+    context_.choose(loc, by_tma ? Form::ProducerByTma : Form::ProducerByThreads);
     Block result;
     if (position == turn.loads.front()) {
       result = turn.bind_slot(loc);

@@ -48,6 +48,7 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   if (!map) return std::nullopt;
 
   const Loc& loc = stmt.loc();
+  context.choose(loc, Form::StagedEpilogue);
   const Buffer staging = lowering.staging(type, width, loc);
   const int64_t slots = columns / 2;
   const int64_t panels = layout.slots() / slots;

@@ -308,6 +308,7 @@ class Vectorizer {
     if (!has_pairs || lanes_ < 2 || !mobility.is_movable(store->target) ||
         !is_contiguous(store->target, p))
       return stmt;
+    context_.choose(stmt.loc(), Form::PackedConversion);
     const Buffer wide = lanes_for(store->target, f32, before);
     const Expr pair = make_expr(Op::Pack, type.with_lanes(2),
                                 {local_at(wide, p.piece * 2), local_at(wide, p.piece * 2 + 1)});

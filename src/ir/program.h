@@ -1,6 +1,7 @@
 // A program: a signature, and the kernels that one call launches.
 #pragma once
 
+#include "ir/form.h"
 #include "ir/stmt.h"
 
 namespace tilewright {
@@ -99,6 +100,7 @@ struct Program {
   std::vector<Launch> kernels;  ///< They run in order.
   Options options;
   std::vector<Remark> remarks;
+  std::vector<Choice> choices;  ///< Of lowering. Each form is listed once for a line.
 };
 
 /// One for each tensor parameter that the program touches. The ones that fail at a call select the

@@ -20,6 +20,7 @@ struct Context {
   std::set<Buffer> misaligned;  ///< The tensors that may not start on 16 bytes.
   std::set<Buffer> written;     ///< The storages that this kernel stores to.
   std::vector<Remark>* remarks = nullptr;
+  std::vector<Choice>* choices = nullptr;
 
   bool is_aligned(const Buffer& buffer) const { return !misaligned.contains(storage(buffer)); }
   /// Whether a load from it gives the same value at any time and in any thread.
@@ -31,6 +32,12 @@ struct Context {
       return r.loc.line == loc.line && r.message == message;
     };
     if (std::ranges::none_of(*remarks, repeats)) remarks->push_back({loc, std::move(message)});
+  }
+  void choose(const Loc& loc, Form form) const {
+    const auto repeats = [&](const Choice& c) {
+      return c.form == form && c.loc.line == loc.line && std::string_view(c.loc.file) == loc.file;
+    };
+    if (std::ranges::none_of(*choices, repeats)) choices->push_back({loc, form});
   }
 };
 

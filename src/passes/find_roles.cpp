@@ -98,7 +98,11 @@ class RoleFinder {
 }  // namespace
 
 Block find_roles(const Block& body, const Context& context) {
-  return RoleFinder(context.top.thread).run(body, context.top.threads);
+  Block result = RoleFinder(context.top.thread).run(body, context.top.threads);
+  walk(result, [&](const Stmt& stmt) {
+    if (stmt.as<Role>() != nullptr) context.choose(stmt.loc(), Form::Role);
+  });
+  return result;
 }
 
 }  // namespace tilewright

@@ -14,8 +14,8 @@ bool touches_fragment(const Block& block) {
 }
 
 /// A layout needs constant extents: a loop over fragments runs to its bound, under a guard.
-Block bound_loops(const Block& body, const Place& top) {
-  return rewrite(body, top, [](const Stmt& stmt, const Place& place) -> Replacement {
+Block bound_loops(const Block& body, const Context& context) {
+  return rewrite(body, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
     if (stmt.as<Parallel>() == nullptr || !touches_fragment({stmt})) return std::nullopt;
     Parallel loop = *stmt.as<Parallel>();
     for (size_t i = 0; i < loop.vars.size(); ++i) {
@@ -32,6 +32,7 @@ Block bound_loops(const Block& body, const Place& top) {
       if (most > kLongestBoundedLoop) continue;
       loop.body = {{If{loop.vars[i] < loop.extents[i], loop.body}, stmt.loc()}};
       loop.extents[i] = most;
+      context.choose(stmt.loc(), Form::BoundedLoop);
     }
     return Block{{loop, stmt.loc()}};
   });
@@ -99,11 +100,13 @@ Block move_to_shared(const Block& body, const Buffer& fragment, const Place& top
 }
 
 /// Collective operations on the fragment are left to the threads that own it.
-Block narrow_to(const Block& body, const Buffer& fragment, ThreadRange owners, const Place& top) {
-  return rewrite(body, top, [&](const Stmt& stmt, const Place& place) -> Replacement {
+Block narrow_to(const Block& body, const Buffer& fragment, ThreadRange owners,
+                const Context& context) {
+  return rewrite(body, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
     if (!is_collective(stmt) || place.threads == owners || !effects({stmt}).touches(fragment)) {
       return std::nullopt;
     }
+    context.choose(stmt.loc(), Form::NarrowedToOwners);
     return Block{{Role{owners, {stmt}}, stmt.loc()}};
   });
 }
@@ -111,7 +114,7 @@ Block narrow_to(const Block& body, const Buffer& fragment, ThreadRange owners, c
 }  // namespace
 
 Block house_fragments(const Block& original, const Context& context, FragmentLayouts& pinned) {
-  Block body = bound_loops(original, context.top);
+  Block body = bound_loops(original, context);
   const std::vector<Buffer> all = storages(body);
   std::map<Buffer, Usage> usages = survey(body, context.top);
 
@@ -123,7 +126,7 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
       if (found == usages.end() || found->second.ranges.size() == 1) continue;
       const std::optional<ThreadRange> owners = found->second.innermost();
       if (!owners || found->second.by_single_threads) continue;
-      body = narrow_to(body, fragment, *owners, context.top);
+      body = narrow_to(body, fragment, *owners, context);
       usages = survey(body, context.top);
       changed = true;
     }
@@ -149,8 +152,10 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
     if (!usage.obstacle.empty()) {
       context.remark(fragment->loc, format("`{}` is kept in shared memory, because {}",
                                            fragment->name, usage.obstacle));
+      context.choose(fragment->loc, Form::KeptInShared);
       body = move_to_shared(body, fragment, context.top);
     } else if (usage.by_single_threads) {
+      context.choose(fragment->loc, Form::ReplicatedFragment);
       pinned[fragment] = replicated_layout(
           fragment->extents(), std::ranges::max(usage.ranges, {}, &ThreadRange::count).count);
     }

@@ -235,6 +235,7 @@ class Inference {
       context_.remark(
           loc, format("`{}` passes through shared memory here, because other threads hold it",
                       fragment->name));
+      context_.choose(loc, Form::PassedThroughShared);
       BufferNode node =
           *make_scratch(fragment->name, fragment->type, Scope::Shared, fragment->extents(), loc);
       node.panels = panels_for(node);

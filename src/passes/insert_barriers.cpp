@@ -217,8 +217,12 @@ class Inserter {
           state.pending, [&](const Touch* other) { return conflict(*other, *touch); });
     }
     Block block;
-    if (needs_fence) block.push_back(make_call(Intrinsic::FenceProxy, {}, loc));
+    if (needs_fence) {
+      context_.choose(loc, Form::ProxyFence);
+      block.push_back(make_call(Intrinsic::FenceProxy, {}, loc));
+    }
     if (needs_fence || needs_barrier) {
+      context_.choose(loc, Form::Barrier);
       const bool is_one_warp = place.threads.count == kWarpSize && place.threads.whole(kWarpSize);
       block.push_back(is_one_warp
                           ? make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc)
@@ -362,6 +366,7 @@ class Inserter {
         });
     if (is_vouched || !varying_.steers(stmt)) return run_uniform(stmt, place, state);
     if (!converged_.contains(stmt.get()) && is_relevant(stmt) && exchanges_within(stmt, place)) {
+      context_.choose(stmt.loc(), Form::Converged);
       const Block together =
           converge(stmt, kernel_.thread, barrier_of(place.threads, stmt.loc()), varying_);
       walk(together, [&](const Stmt& s) {

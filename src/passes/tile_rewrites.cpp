@@ -8,6 +8,8 @@ bool is_zero(const Expr& e) { return e->op == Op::Const && constant_bits(e) == 0
 /// Forward analysis of which fragments hold nothing but zeros.
 class ClearFolder {
  public:
+  explicit ClearFolder(const Context& context) : context_(context) {}
+
   Block run(const Block& block, std::set<Buffer>& zeros) {
     Block result;
     for (const Stmt& stmt : block) {
@@ -17,6 +19,7 @@ class ClearFolder {
       if (gemm != nullptr && zeros.contains(storage(gemm->c.buffer()))) {
         Gemm overwriting = *gemm;
         overwriting.clear = true;
+        context_.choose(stmt.loc(), Form::FoldedClear);
         result.emplace_back(std::move(overwriting), stmt.loc());
       } else if (is_loop || stmt.as<If>() != nullptr) {
         result.push_back(map_blocks(stmt, [&](const Block& inner) {
@@ -52,6 +55,8 @@ class ClearFolder {
     }
     return kept;
   }
+
+  const Context& context_;
 };
 
 /// `second` with its load of the tile replaced by what `first` put there.
@@ -81,20 +86,21 @@ std::optional<Stmt> forwarded(const Stmt& first, const Stmt& second) {
 }
 
 /// `later` is what other statements may read once `block` has ended.
-Block forward_in(const Block& block, const std::set<Buffer>& later) {
+Block forward_in(const Block& block, const std::set<Buffer>& later, const Context& context) {
   Block result;
   std::set<Buffer> live = later;
   for (size_t i = block.size(); i-- > 0;) {
     const Stmt& stmt = block[i];
     const std::optional<Stmt> joined = i > 0 ? forwarded(block[i - 1], stmt) : std::nullopt;
     if (joined && !live.contains(storage(only_store(block[i - 1])->target->buffer))) {
+      context.choose(stmt.loc(), Form::ForwardedEpilogue);
       result.push_back(*joined);
       --i;
       continue;
     }
     const std::set<Buffer> reads = effects({stmt}).reads;
     result.push_back(is_collective(stmt) ? stmt : map_blocks(stmt, [&](const Block& inner) {
-      if (stmt.as<If>() != nullptr) return forward_in(inner, live);
+      if (stmt.as<If>() != nullptr) return forward_in(inner, live, context);
       if (stmt.as<Role>() != nullptr) return inner;
       // The next trip may read a tile too, unless its only reader is the copy that goes away.
       std::set<Buffer> next = live;
@@ -103,7 +109,7 @@ Block forward_in(const Block& block, const std::set<Buffer>& later) {
         if (access.reads && !once.insert(storage(access.buffer())).second)
           next.insert(storage(access.buffer()));
       }
-      return forward_in(inner, next);
+      return forward_in(inner, next, context);
     }));
     live.insert(reads.begin(), reads.end());
   }
@@ -134,13 +140,13 @@ bool covers(const Parallel& loop, const Expr& access) {
   return facts.proves(flatten(indices(access), shape) == flatten(loop.vars, loop.extents));
 }
 
-Block fold_clears(const Block& body) {
+Block fold_clears(const Block& body, const Context& context) {
   std::set<Buffer> zeros;
-  return contains<Gemm>(body) ? ClearFolder().run(body, zeros) : body;
+  return contains<Gemm>(body) ? ClearFolder(context).run(body, zeros) : body;
 }
 
-Block forward_epilogues(const Block& body) {
-  return contains<Gemm>(body) && !contains<Role>(body) ? forward_in(body, {}) : body;
+Block forward_epilogues(const Block& body, const Context& context) {
+  return contains<Gemm>(body) && !contains<Role>(body) ? forward_in(body, {}, context) : body;
 }
 
 Block isolate_reductions(const Block& body) {

@@ -12,11 +12,11 @@ const Store* only_store(const Stmt& stmt);
 bool covers(const Parallel& loop, const Expr& access);
 
 /// A gemm onto an accumulator that is known to be zero overwrites it instead.
-Block fold_clears(const Block& body);
+Block fold_clears(const Block& body, const Context& context);
 
 /// Programs pass results through a shared tile on their way out, to coalesce the stores. Lowering
 /// does that better and in less memory, so such a pair of copies becomes one.
-Block forward_epilogues(const Block& body);
+Block forward_epilogues(const Block& body, const Context& context);
 
 /// Leaves each reduction between two fragments of its own, with loops that fill the one and drain
 /// the other, so that layout repair has only loops to deal with.
