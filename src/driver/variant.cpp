@@ -179,6 +179,7 @@ Variant build_variant(const Program& program, const Symbols& symbols,
   dump.write("kernel.cu", source);
 
   Variant variant{.plan = std::move(plan), .report = {target.str(), std::move(source)}};
+  variant.choices = lowered.choices;
   CompileReport& report = variant.report;
   for (const auto& [file, line, message] : remarks)
     report.remarks.push_back({Loc::in(file, line), message});

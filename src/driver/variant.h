@@ -22,6 +22,7 @@ struct Variant {
   Plan plan;
   std::unique_ptr<Module> module;
   CompileReport report;
+  std::vector<Choice> choices;  ///< Of lowering. Empty if the disk cache made that unnecessary.
 };
 
 Variant build_variant(const Program& program, const Symbols& symbols,
