@@ -6,8 +6,13 @@
 namespace tilewright::fuzz {
 
 Type Generator::operand_type() {
-  if (random_.percent(4)) return random_.pick({f64, i4, tf32});
+  if (random_.percent(8)) return random_.pick({f64, i4, tf32, u8, e2m1});
   return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e5m2, i8});
+}
+
+int64_t Generator::depth(Type operands) {
+  const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 40 : 72);
+  return tidy_ && random_.percent(90) ? std::max<int64_t>(k, 256 / operands.bits) : k;
 }
 
 Type Generator::accumulator_type(Type operands) {
@@ -18,7 +23,7 @@ Type Generator::accumulator_type(Type operands) {
 
 std::function<void()> Generator::product(const Region& c, Type operands, int64_t k,
                                          const Expr& clear, bool fresh_operands) {
-  sample_.features.insert("gemm");
+  sample_.features.insert("a gemm");
   const GemmFlags flags{
       random_.percent(20), random_.percent(50), clear,
       random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
@@ -31,8 +36,8 @@ std::function<void()> Generator::product(const Region& c, Type operands, int64_t
       return {make_address(tile, {coordinate().value % 2, 0, 0}), {1, stack[1], stack[2]}};
     }
     const int halves = k <= 64 && random_.percent(12) ? 2 : 1;
-    const auto ordered = [&](auto x, auto depth) {
-      return k_first ? std::vector{depth, x} : std::vector{x, depth};
+    const auto ordered = [&](auto x, auto along) {
+      return k_first ? std::vector{along, x} : std::vector{x, along};
     };
     const Shape shape = ordered(across, halves * k);
     const Tile tile = fresh_operands && random_.percent(85) ? load(type, shape, scope)
@@ -54,8 +59,8 @@ void Generator::gemm() {
     return tile.buffer->rank() == 2 && tile.buffer->elements() <= 8192 &&
            std::ranges::max(tile.buffer->extents()) <= 130;
   });
-  Shape mnk{tidy_ ? random_.pick({16, 32, 64, 64, 64, 128}) : extent(), extent(),
-            std::min<int64_t>(extent(), 72)};
+  Shape mnk{tidy_ ? random_.pick({16, 32, 64, 64, 64, large_ ? 128 : 64}) : extent(), extent(),
+            depth(operands)};
   if (earlier && random_.percent(60)) {
     const Buffer& buffer = earlier->buffer;
     if (earlier->wide && earlier->writable && buffer->type == sum &&
@@ -90,11 +95,11 @@ void Generator::gemm_into_part() {
 
 void Generator::pipelined_gemm() {
   const Type operands = operand_type();
-  Shape shape{tidy_ ? random_.pick({32, 64, 64, 128, 128}) : extent(), extent()};
-  if (tidy_ && threads_ >= 256 && operands.bits <= 16 && random_.percent(15)) {
+  Shape shape{tidy_ ? random_.pick({32, 64, 64, large_ ? 128 : 64}) : extent(), extent()};
+  if (large_ && threads_ >= 256 && operands.bits <= 16 && random_.percent(15)) {
     shape = random_.pick<Shape>({{128, 256}, {256, 64}, {192, 96}, {128, 176}});
   }
-  const int64_t k = std::min<int64_t>(extent(), operands.bits > 16 ? 32 : 64);
+  const int64_t k = depth(operands);
   std::vector<Buffer> sums;
   for (int count = shape[0] * shape[1] <= 8192 && random_.percent(20) ? 2 : 1; count > 0; --count) {
     sums.push_back(allocate(accumulator_type(operands), shape, Scope::Fragment));
@@ -116,13 +121,33 @@ void Generator::pipelined_gemm() {
   });
 }
 
+/// As people write it, on a grid of many small tiles, which the compiler may visit in another
+/// order.
+void Generator::matmul() {
+  sample_.features.insert("a gemm");
+  const Type type = operand_type();
+  const int64_t m = tidy_ ? 64 : extent();
+  const int64_t n = random_.pick({8, 8, 16});
+  const int64_t k = 256 / type.bits;
+  const Buffer sum = allocate(accumulator_type(type), {m, n}, Scope::Fragment);
+  builder_.fill(sum, 0, {});
+  tiles_.push_back({sum, true});
+  loop(LoopKind::Pipelined, [&](const Expr&) {
+    const Buffer a = allocate(type, {m, k}, Scope::Shared);
+    const Buffer b = allocate(type, {n, k}, Scope::Shared);
+    builder_.copy(input(type, {m, k}, {y_, visit_}), a, true, {});
+    builder_.copy(input(type, {n, k}, {x_, visit_}), b, true, {});
+    builder_.gemm(a, b, sum, {.transpose_b = true}, {});
+  });
+}
+
 /// Two gemms in a pipeline, the second fed by the first, with a running row statistic between them.
 void Generator::attention() {
-  sample_.features.insert({"gemm", "reduction"});
+  sample_.features.insert({"a gemm", "a reduction"});
   const Type type = random_.pick({f16, bf16, bf16, e4m3, f32});
   const int64_t rows = tidy_ ? std::clamp(threads_ / 2, 64, 192) : std::min<int64_t>(extent(), 72);
-  const int64_t keys = std::min<int64_t>(extent(), 64);
-  const int64_t width = random_.pick({32, 64});
+  const int64_t keys = depth(type);
+  const int64_t width = large_ ? 64 : random_.pick({16, 32, 32});
   const Buffer q =
       load(type, {rows, width}, random_.percent(80) ? Scope::Shared : Scope::Fragment).buffer;
   const Buffer scores = allocate(f32, {rows, keys}, Scope::Fragment);

@@ -9,33 +9,56 @@ Sample generate(uint64_t seed, const std::set<uint64_t>& left_out) {
 }
 
 Generator::Generator(uint64_t seed, const std::set<uint64_t>& left_out)
-    : left_out_(left_out), random_(seed), builder_("fuzzed", {}), tidy_(random_.percent(50)) {}
+    : left_out_(left_out),
+      random_(seed),
+      builder_("fuzzed", {}),
+      tidy_(random_.percent(55)),
+      large_(random_.percent(6)) {}
 
 void Generator::kernel() {
-  threads_ = tidy_ ? random_.pick({128, 128, 128, 256, 256, 64, 384, 512})
-                   : random_.pick({32, 64, 96, 128, 128, 160, 192, 256, 48, 20});
-  x_.count = random_.pick({1, 2, 2, 2, 3, 5});
-  y_.count = random_.percent(3) ? 7 - x_.count : x_.count > 3 ? 1 : random_.between(1, 2);
+  threads_ = tidy_ ? random_.pick({128, 128, 128, 128, 128, 256, 64, 32})
+                   : random_.pick({32, 32, 64, 64, 96, 128, 160, 48, 20});
+  if (large_ && random_.percent(70)) threads_ = random_.pick({192, 256, 256, 256, 384, 512});
   shared_bytes_ = 0;
-  const Expr columns = random_.percent(25) ? scalar(x_.count) : x_.count;
-  const bool persistent = random_.percent(8);
-  if (persistent) {
-    const Expr block = builder_.open_kernel({2}, {threads_}, {})[0];
-    const auto tile = builder_.open_persistent({y_.count, columns}, 2, block, 2, {});
+  const bool is_matmul = random_.percent(6);
+  const int columns = is_matmul ? random_.between(2, 3) : random_.pick({1, 1, 1, 2, 2, 2, 2, 3, 5});
+  const int rows = is_matmul ? random_.between(2, 7) : columns < 3 && random_.percent(25) ? 2 : 1;
+  const int scopes = open_grid(columns, rows);
+  scope([&] {
+    if (is_matmul) return matmul();
+    steps(random_.percent(4) ? 7 : random_.pick({1, 1, 2, 2, 2, 3}));
+  });
+  for (int i = 0; i < scopes; ++i) builder_.close();
+}
+
+int Generator::open_grid(int64_t columns, int64_t rows) {
+  x_.count = columns;
+  y_.count = rows;
+  const Expr width = random_.percent(25) ? scalar(columns) : columns;
+  const Expr height = random_.percent(10) ? scalar(rows) : rows;
+  std::vector<int> threads{threads_};
+  if (random_.percent(8)) threads = {threads_ / 4, 2, 2};
+  if (random_.percent(8)) {
+    const int workers = random_.between(1, 3);
+    const Expr block = builder_.open_kernel({workers}, threads, {})[0];
+    const auto tile =
+        builder_.open_persistent({height, width}, workers, block, random_.between(1, 3), {});
     std::tie(y_.value, x_.value) = std::tie(tile[0], tile[1]);
-  } else {
-    const auto block = builder_.open_kernel({columns, y_.count}, {threads_}, {});
-    std::tie(x_.value, y_.value) = std::tie(block[0], block[1]);
-    if (random_.percent(15)) builder_.set_panel(random_.between(1, 4), {});
+    return 2;
   }
-  if (!persistent && random_.percent(4)) {
+  const int planes = rows % 2 == 0 && random_.percent(25) ? 2 : 1;
+  std::vector<Expr> grid{width, height / planes};
+  if (planes > 1) grid.emplace_back(planes);
+  const auto block = builder_.open_kernel(grid, threads, {});
+  x_.value = block[0];
+  y_.value = planes > 1 ? block[2] * (rows / planes) + block[1] : block[1];
+  if (random_.percent(15)) builder_.set_panel(random_.between(1, 4), {});
+  if (random_.percent(4)) {
     builder_.open_if(uniform_condition(), {});
     builder_.exit_thread({});
     builder_.close();
   }
-  scope([&] { steps(random_.percent(15) ? 9 : random_.between(1, 5)); });
-  if (persistent) builder_.close();
-  builder_.close();
+  return 1;
 }
 
 Sample Generator::finish() {
@@ -61,47 +84,39 @@ void Generator::steps(int count) {
 }
 
 void Generator::step() {
-  const bool may_nest = depth_ < 2 && visit_.count <= 3;
-  const auto fresh = [&](auto make) {
-    const Type element = type();
+  const auto nested = [&](LoopKind kind) {
+    loop(kind, [&](const Expr&) { steps(random_.pick({1, 1, 2, 2, 3})); });
+  };
+  const bool may_nest = depth_ == 0 || (depth_ == 1 && visit_.count <= 3 && random_.percent(50));
+  const int choice = random_.between(0, may_nest ? 99 : 62);
+  if (choice < 40) return plain_step();
+  if (choice < 54) return thread_code();
+  if (choice < 61) return gemm();
+  if (choice < 63) return gemm_into_part();
+  if (choice < 72) return pipelined_gemm();
+  if (choice < 76) return attention();
+  if (choice < 86) return nested(LoopKind::Pipelined);
+  if (choice < 90)
+    return nested(random_.pick({LoopKind::Serial, LoopKind::Serial, LoopKind::Unrolled}));
+  if (choice < 93 || threads_ < 64 || threads_ % 32 != 0) return branch();
+  roles();
+}
+
+void Generator::plain_step() {
+  using G = Generator;
+  if (random_.percent(20)) {
+    const auto make = random_.pick({&G::load, &G::load, &G::gather, &G::compute, &G::compute});
+    const Type element = make == &G::compute ? type() : any_type();
     const Shape extents = shape();
     (this->*make)(element, extents, home());
-  };
-  const auto nested = [&](LoopKind kind) {
-    loop(kind, [&](const Expr&) { steps(random_.between(1, 3)); });
-  };
-  switch (random_.between(0, may_nest ? 30 : 21)) {
-    case 0: return fresh(&Generator::load);
-    case 1: return fresh(&Generator::gather);
-    case 2:
-    case 3: return fresh(&Generator::compute);
-    case 4: return update();
-    case 5: return random_.percent(30) ? update() : update_several();
-    case 6: return copy_part();
-    case 7: return random_.percent(50) ? reshape() : transpose();
-    case 8:
-    case 9: return reduce();
-    case 10: return atomic_tile();
-    case 11:
-    case 12:
-    case 13: return gemm();
-    case 14:
-    case 15: return thread_code();
-    case 16: return poke_tile();
-    case 17: return reload();
-    case 18: return random_.percent(40) ? copy_some_rows() : visit_some();
-    case 19: return pass_through_global();
-    case 20: return view_as_bytes();
-    case 21: return gemm_into_part();
-    case 22:
-    case 23: return pipelined_gemm();
-    case 24: return attention();
-    case 25:
-    case 26: return nested(LoopKind::Pipelined);
-    case 27: return nested(random_.pick({LoopKind::Serial, LoopKind::Unrolled}));
-    case 28: return branch();
-    default: return threads_ < 64 || threads_ % 32 != 0 ? branch() : roles();
+    return;
   }
+  const auto change =
+      random_.pick({&G::update, &G::update, &G::update_several, &G::scatter, &G::copy_part,
+                    &G::reshape, &G::transpose, &G::reduce, &G::reduce, &G::reduce, &G::atomic_tile,
+                    &G::atomic_tile, &G::poke_tile, &G::reload, &G::copy_some_rows, &G::visit_some,
+                    &G::pass_through_global, &G::view_as_bytes, &G::convert_numbers});
+  (this->*change)();
 }
 
 void Generator::scope(FunctionRef<void()> body) {
@@ -122,22 +137,24 @@ void Generator::scope(FunctionRef<void()> body) {
 
 void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   const int most = random_.between(1, visit_.count > 1 ? 3 : 5);
-  const int stages = kind == LoopKind::Pipelined ? random_.pick({1, 2, 2, 3, 3, 4, 12}) : 0;
+  const int stages =
+      kind == LoopKind::Pipelined ? random_.pick({1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 40}) : 0;
   Expr trips = most;
   switch (random_.between(0, 7)) {
     case 0: trips = scalar(random_.between(0, most)); break;
     case 1: trips = (x_.value + y_.value + 1) % (most + 1); break;
     case 2: trips = make_load(tensor(i32, {x_.count}, 0, most), {x_.value}); break;
+    case 3: trips = min(random_.pick({x_, x_, y_}).value + 1, most); break;
     default: break;
   }
-  if (stages > 0) sample_.features.insert("pipeline");
+  if (stages > 0) sample_.features.insert("a pipeline");
 
   const Expr trip = kind == LoopKind::Serial && random_.percent(40)
                         ? open_while(trips)
                         : builder_.open_loop(0, trips, 1, kind, stages, {});
   const Coordinate outer = std::exchange(visit_, {visit_.value * most + trip, visit_.count * most});
   // Stages that do not fit are the compiler's to drop.
-  const int outer_stages = std::exchange(stages_, stages_ * (stages > 4 ? 1 : std::max(stages, 1)));
+  const int outer_stages = std::exchange(stages_, stages_ * (stages > 5 ? 1 : std::max(stages, 1)));
   ++depth_;
   const int control = random_.between(0, 19);
   if (control < 3) builder_.open_if(uniform_condition(), {});
@@ -163,6 +180,7 @@ Expr Generator::open_while(const Expr& trips) {
 }
 
 void Generator::branch() {
+  sample_.features.insert("a branch");
   builder_.open_if(uniform_condition(), {});
   ++depth_;
   scope([&] { steps(random_.between(1, 2)); });
@@ -184,7 +202,7 @@ void Generator::roles() {
   const int boundary =
       all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
   const bool lone = random_.percent(40);
-  if (random_.percent(lone ? 30 : 85)) {
+  if (random_.percent(lone ? 15 : 70)) {
     std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
   }
   for (Tile& tile : tiles_) tile.writable &= lone;

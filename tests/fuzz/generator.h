@@ -1,8 +1,9 @@
 // Builds random programs whose results do not depend on how they are compiled.
 //
-// Every value is an integer. Most tiles are *small*: they hold -3 to 3, which every type represents
-// exactly. Sums of their products are then the same in any order, fused or not, so results can be
-// compared exactly. A *wide* tile holds such sums, and is folded back before it is used again.
+// Every value is an integer. Most tiles are *small*: they hold -3 to 3, which every signed type
+// represents exactly. Sums of their products are then the same in any order, fused or not, so
+// results can be compared exactly. A *wide* tile holds such sums, and is folded back before it is
+// used again. A tile of an unsigned type or of booleans is loaded, and then only read.
 #pragma once
 
 #include <functional>
@@ -13,6 +14,8 @@
 
 namespace tilewright::fuzz {
 
+inline constexpr Type u4{Type::UInt, 4};
+
 class Generator {
  public:
   Generator(uint64_t seed, const std::set<uint64_t>& left_out);
@@ -21,10 +24,12 @@ class Generator {
  private:
   using Shape = std::vector<int64_t>;
 
+  static bool is_signed(Type type) { return type.is_float() || type.is_signed_integer(); }
+
   struct Tile {
     Buffer buffer;
     bool wide = false;
-    bool writable = true;
+    bool writable = is_signed(buffer->type);
   };
 
   /// A value that is the same in all threads of a block, from 0 to `count - 1`.
@@ -35,8 +40,11 @@ class Generator {
 
   // Structure, in generator.cpp.
   void kernel();
+  /// Gives how many scopes it has opened.
+  int open_grid(int64_t columns, int64_t rows);
   void steps(int count);
   void step();
+  void plain_step();
   /// Stores the tiles that `body` makes, and then forgets them.
   void scope(FunctionRef<void()> body);
   void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body);
@@ -53,15 +61,18 @@ class Generator {
   // Tensors and tiles, in storage.cpp.
   /// Its elements are random, from `low` to `high`.
   Buffer tensor(Type type, Shape shape, int low = -3, int high = 3);
-  /// A region of a new tensor, which may overhang it.
-  Region input(Type type, const Shape& shape);
+  /// A region of a new tensor, which may overhang it. Each dimension moves `along` a coordinate.
+  Region input(Type type, const Shape& shape, std::vector<Coordinate> along = {});
   /// The same, and no other block or trip has a part of it.
   Region output(Type type, const Shape& shape);
   /// Uninitialised. It is a fragment anyway if shared memory is running out.
   Buffer allocate(Type type, const Shape& shape, Scope scope);
   int64_t extent();
   Shape shape();
+  /// One that holds every small value.
   Type type();
+  /// Sometimes unsigned, or boolean.
+  Type any_type();
   Scope home() { return random_.pick({Scope::Shared, Scope::Fragment}); }
   std::optional<Tile> find(FunctionRef<bool(const Tile&)> suits);
   Tile any_tile();
@@ -74,6 +85,8 @@ class Generator {
   Tile obtain(Type type, const Shape& shape, Scope scope);
   void store(const Tile& tile);
   void update();
+  void scatter();
+  void convert_numbers();
   void update_several();
   void reload();
   void copy_part();
@@ -91,7 +104,9 @@ class Generator {
   void gemm_into_part();
   void pipelined_gemm();
   void attention();
+  void matmul();
   Type operand_type();
+  int64_t depth(Type operands);
   Type accumulator_type(Type operands);
   /// Prepares the operands, and gives the gemm itself.
   std::function<void()> product(const Region& c, Type operands, int64_t k, const Expr& clear,
@@ -102,6 +117,9 @@ class Generator {
   Expr element(const std::vector<Expr>& at, const Shape& shape, const Buffer& written);
   Expr operand(const std::vector<Expr>& at, const Shape& shape, const Buffer& written);
   Expr index(const std::vector<Expr>& at, const Shape& shape, int64_t limit);
+  /// From 0 to `limit - 1`, and different for each `var` in that range.
+  Expr permuted(const Expr& var, int64_t limit);
+  Expr integer_puzzle(const Expr& a, const Expr& b);
   static Expr fold_back(const Expr& value);
 
   // What single threads do, in thread_steps.cpp.
@@ -112,6 +130,7 @@ class Generator {
   Expr diverge(const Expr& value);
   Expr count_atomically(const Expr& value);
   Expr exchange_among_some(const Expr& value);
+  Expr copy_vectors(const Expr& value);
   void poke_tile();
   Expr rank() const { return builder_.linear_thread_index({}) - first_thread_; }
 
@@ -120,6 +139,7 @@ class Generator {
   Builder builder_;
   Sample sample_;
   bool tidy_;             ///< Sizes and alignments that suit the fast forms.
+  bool large_;            ///< Most programs are small, since the time goes into running them.
   int first_thread_ = 0;  ///< These two are the current role's.
   int threads_ = 0;
   Coordinate x_, y_;  ///< The block's.

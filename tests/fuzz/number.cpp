@@ -1,5 +1,6 @@
 #include "number.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -24,6 +25,17 @@ Number rounded(Type type, double value) {
 }
 
 Number truth(bool holds) { return {holds ? 1 : 0}; }
+
+/// Towards zero, within the 32 or 64 bits through which `type` is reached.
+Wide saturated(Type type, double value) {
+  if (std::abs(value) < 0x1p31 && (value >= 0 || type.is_signed_integer()))
+    return static_cast<int32_t>(value);
+  if (std::isnan(value)) throw Unspecified();
+  const Wide count = Wide{1} << std::max<int>(type.bits, 32);
+  const Wide least = type.is_signed_integer() ? -count / 2 : 0;
+  return std::clamp(static_cast<Wide>(std::clamp(value, -0x1p70, 0x1p70)), least,
+                    least + count - 1);
+}
 
 Number apply_to_reals(Op op, Type type, double a, double b) {
   switch (op) {
@@ -95,12 +107,13 @@ void write_element(Type type, uint8_t* array, int64_t position, Number value) {
 }
 
 Number convert(Number value, Type from, Type to) {
-  if (to.is_float())
-    return rounded(to, from.is_float() ? value.real : static_cast<double>(value.integer));
-  if (!from.is_float()) return wrapped(to, value.integer);
-  if (to.is_bool()) return truth(value.real != 0);
-  if (!(std::abs(value.real) < 0x1p31)) throw Unspecified();
-  return wrapped(to, static_cast<int64_t>(value.real));
+  if (from.is_float()) {
+    if (to.is_float()) return rounded(to, value.real);
+    return to.is_bool() ? truth(value.real != 0) : wrapped(to, saturated(to, value.real));
+  }
+  if (!to.is_float()) return wrapped(to, value.integer);
+  return rounded(to, from == u64 ? static_cast<double>(static_cast<uint64_t>(value.integer))
+                                 : static_cast<double>(value.integer));
 }
 
 Number operate(Op op, Type type, Number a, Number b, Overflow overflow) {

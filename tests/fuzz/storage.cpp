@@ -1,4 +1,5 @@
 // The generator's tensors and tiles.
+#include <algorithm>
 #include <numeric>
 
 #include "generator.h"
@@ -11,6 +12,19 @@ namespace {
 constexpr size_t kMarginBytes = 64;
 /// Leaves the compiler room for its own buffers on every target.
 constexpr int64_t kSharedBudget = 80 * 1024;
+
+void randomize(std::vector<uint8_t>& bytes, Type type, int low, int high, Random random) {
+  // Each choice is a byte or an element, whichever is larger, and is encoded only once.
+  constexpr int kChoices = 128;
+  const size_t unit = type.bytes();
+  std::vector<uint8_t> choices(kChoices * unit);
+  for (size_t i = 0; i < choices.size() * 8 / type.bits; ++i) {
+    write_element(type, choices.data(), static_cast<int64_t>(i),
+                  convert({random.between(low, high)}, i32, type));
+  }
+  for (size_t i = 0; i + unit <= bytes.size(); i += unit)
+    std::copy_n(&choices[random.bits() % kChoices * unit], unit, &bytes[i]);
+}
 
 }  // namespace
 
@@ -42,28 +56,27 @@ Buffer Generator::tensor(Type type, Shape shape, int low, int high) {
 
   memory.start = kMarginBytes + (random_.percent(tidy_ ? 3 : 12) ? type.bytes() : 0);
   memory.bytes.resize(2 * kMarginBytes + (elements + per_byte) * type.bits / 8);
-  Random data(random_.bits());
-  for (size_t i = 0; i < memory.bytes.size() * 8 / type.bits; ++i) {
-    write_element(type, memory.bytes.data(), static_cast<int64_t>(i),
-                  convert({data.between(low, high)}, i32, type));
-  }
+  randomize(memory.bytes, type, is_signed(type) ? low : 0, high, Random(random_.bits()));
+  sample_.features.insert("a tensor of " + type.name());
   sample_.tensors.push_back(std::move(memory));
   Buffer buffer = make_tensor(format("g{}", names_++), type, extents, strides, {});
   builder_.add_tensor(buffer);
   return buffer;
 }
 
-Region Generator::input(Type type, const Shape& shape) {
+Region Generator::input(Type type, const Shape& shape, std::vector<Coordinate> along) {
+  while (along.size() < shape.size()) along.push_back(coordinate());
   Shape whole;
   std::vector<Expr> corner;
   std::vector<Expr> extents = to_exprs(shape);
-  for (const int64_t extent : shape) {
-    const Coordinate along = coordinate();
+  for (size_t d = 0; d < shape.size(); ++d) {
+    const int64_t extent = shape[d];
+    const auto& [value, count] = along[d];
     const int unit = tidy_ ? 16 : 1;
     const int64_t missing = random_.percent(30) ? unit * random_.between(1, 5) % extent : 0;
     const int shift = random_.percent(12) ? random_.pick({-2 * unit, -1, 1, 3, unit}) : 0;
-    whole.push_back(along.count * extent - missing);
-    corner.push_back((random_.percent(4) ? disguise(along.value) : along.value) * extent + shift);
+    whole.push_back(count * extent - missing);
+    corner.push_back((random_.percent(4) ? disguise(value) : value) * extent + shift);
   }
   if (random_.percent(25)) {
     const Coordinate batch = coordinate();
@@ -106,8 +119,10 @@ Buffer Generator::allocate(Type type, const Shape& shape, Scope scope) {
 }
 
 int64_t Generator::extent() {
-  if (tidy_ || random_.percent(30)) return random_.pick({16, 32, 32, 64, 64, 64, 128});
-  return random_.pick({1, 2, 3, 7, 8, 12, 17, 24, 33, 40, 48, 56, 65, 72, 96, 130});
+  if (tidy_ || random_.percent(25))
+    return large_ ? random_.pick({32, 64, 64, 128}) : random_.pick({8, 16, 16, 32, 32, 32, 64});
+  if (large_) return random_.pick({17, 33, 40, 48, 56, 65, 72, 96, 130});
+  return random_.pick({1, 2, 3, 5, 7, 8, 9, 12, 17, 20, 24, 33, 40, 56, 65});
 }
 
 Generator::Shape Generator::shape() {
@@ -116,13 +131,17 @@ Generator::Shape Generator::shape() {
   if (random_.percent(3)) return {6 * extent()};
   if (random_.percent(10)) return {random_.between(2, 4), extent() / 4 + 1, extent()};
   Shape shape{extent(), extent()};
-  if (shape[0] * shape[1] > 4096) shape[random_.between(0, 1)] /= 4;
+  if (shape[0] * shape[1] > (large_ ? 4096 : 2048)) shape[random_.between(0, 1)] /= 4;
   return shape;
 }
 
 Type Generator::type() {
-  if (random_.percent(12)) return random_.pick({i16, i64, f64, e4m3, e5m2, i8, i4, e2m1});
+  if (random_.percent(20)) return random_.pick({i16, i64, f64, tf32, e4m3, e5m2, i8, i4, e2m1});
   return random_.pick({f32, f32, f16, bf16, i32});
+}
+
+Type Generator::any_type() {
+  return random_.percent(10) ? random_.pick({boolean, boolean, u4, u8, u16, u32, u64}) : type();
 }
 
 std::optional<Generator::Tile> Generator::find(FunctionRef<bool(const Tile&)> suits) {
@@ -135,7 +154,7 @@ std::optional<Generator::Tile> Generator::find(FunctionRef<bool(const Tile&)> su
 
 Generator::Tile Generator::any_tile() {
   if (!tiles_.empty() && random_.percent(85)) return random_.pick(tiles_);
-  const Type element = type();
+  const Type element = any_type();
   const Shape extents = shape();
   return load(element, extents, home());
 }

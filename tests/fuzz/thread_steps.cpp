@@ -15,13 +15,14 @@ void Generator::thread_code() {
     const Expr position = (thread * random_.between(1, 9)) % tile->buffer->elements();
     value = make_load(tile->buffer, unflatten(position, tile->buffer->shape));
   } else {
-    value = own_element(input(type(), {threads_}));
+    value = own_element(input(any_type(), {threads_}));
   }
 
   for (int stages = random_.between(1, 3); stages > 0; --stages) {
-    const auto stage = random_.pick(
-        {&Generator::exchange, &Generator::shuffle, &Generator::use_local_array,
-         &Generator::diverge, &Generator::count_atomically, &Generator::exchange_among_some});
+    const auto stage =
+        random_.pick({&Generator::exchange, &Generator::shuffle, &Generator::use_local_array,
+                      &Generator::diverge, &Generator::count_atomically,
+                      &Generator::exchange_among_some, &Generator::copy_vectors});
     value = (this->*stage)(builder_.bind("v", fold_back(value), {}));
   }
   value = builder_.bind("v", fold_back(value), {});
@@ -80,7 +81,7 @@ Expr Generator::exchange_among_some(const Expr& value) {
 Expr Generator::shuffle(const Expr& value) {
   using enum Intrinsic;
   if (threads_ % 32 != 0) return value;
-  const Expr typed = cast(random_.pick({i32, f32, f16, i8, i64}), value);
+  const Expr typed = cast(random_.pick({i32, f32, f16, bf16, i8, i64, f64}), value);
   if (random_.percent(30)) {
     return builder_.warp_reduce(random_.pick({Reduction::Sum, Reduction::Max}), typed, {});
   }
@@ -112,6 +113,30 @@ Expr Generator::use_local_array(const Expr& value) {
   return make_load(total, {0});
 }
 
+/// Each thread has a run of neighbours, of which a condition may keep a part.
+Expr Generator::copy_vectors(const Expr& value) {
+  const int lanes = random_.pick({2, 4, 4, 6, 8});
+  const int size = threads_ * lanes;
+  const Type element = any_type();
+  const Region from = input(element, {size});
+  const Region to = output(random_.percent(70) ? element : f32, {size});
+  const int end = size - random_.between(0, size / 2);
+  const Expr limit = random_.percent(50) ? scalar(end) : end;
+  const Expr i = rank() * lanes + builder_.open_loop(0, lanes, 1, LoopKind::Vectorized, 0, {});
+  const Expr keeps = random_.pick<Expr>({true, i<limit, i >= limit, i % 3 != 0, value> 0});
+  const Expr source = load_of(from.at(from.axes(1), {&i, 1}));
+  const Expr target = load_of(to.at(to.axes(1), {&i, 1}));
+  if (random_.percent(50)) {
+    builder_.open_if(keeps, {});
+    builder_.store(target, source, {});
+    builder_.close();
+  } else {
+    builder_.store(target, select(keeps, source, cast(element, value)), {});
+  }
+  builder_.close();
+  return value;
+}
+
 /// Lanes of one warp take different sides, and leave a loop at different times.
 Expr Generator::diverge(const Expr& value) {
   const Expr thread = rank();
@@ -140,7 +165,7 @@ Expr Generator::diverge(const Expr& value) {
 
 /// A histogram in shared memory.
 Expr Generator::count_atomically(const Expr& value) {
-  sample_.features.insert("atomic");
+  sample_.features.insert("an atomic");
   const Buffer bins = builder_.allocate("bins", random_.pick({i32, f32}), Scope::Shared, {7}, {});
   builder_.fill(bins, 0, {});
   const Expr bin = make_load(bins, {value + 3});

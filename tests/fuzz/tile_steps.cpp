@@ -17,7 +17,7 @@ Expr within(const Region& region, const std::vector<Expr>& at) {
 }  // namespace
 
 Generator::Tile Generator::load(Type type, const Shape& shape, Scope scope) {
-  const Region from = input(random_.percent(85) ? type : this->type(), shape);
+  const Region from = input(!is_signed(type) || random_.percent(85) ? type : any_type(), shape);
   const Buffer tile = allocate(type, shape, scope);
   const std::vector<int> axes = whole(tile).axes();
   const size_t cut = random_.between(0, 15);
@@ -75,6 +75,7 @@ Generator::Tile Generator::compute(Type type, const Shape& shape, Scope scope) {
 }
 
 Generator::Tile Generator::obtain(Type type, const Shape& shape, Scope scope) {
+  if (!is_signed(type)) return load(type, shape, scope);
   const auto old = find([&](const Tile& tile) { return tile.buffer->extents() == shape; });
   if (!old || random_.percent(20)) {
     const auto make = random_.pick({&Generator::load, &Generator::load, &Generator::load,
@@ -95,7 +96,8 @@ Generator::Tile Generator::obtain(Type type, const Shape& shape, Scope scope) {
 
 void Generator::store(const Tile& tile) {
   const Shape shape = tile.buffer->extents();
-  const Type stored = random_.percent(60) ? tile.buffer->type : random_.pick({f32, f16, bf16, i32});
+  Type stored = random_.percent(60) ? tile.buffer->type : random_.pick({f32, f16, bf16, i32});
+  if (random_.percent(4)) stored = any_type();
   const Region to = output(stored, shape);
   Buffer from = tile.buffer;
   if (from->scope == Scope::Fragment && random_.percent(25)) {
@@ -137,6 +139,49 @@ void Generator::update() {
   builder_.store(target, tile.wide ? sum : random_.percent(50) ? fold_back(sum) : value, {});
   if (form <= 2) builder_.close();
   builder_.close();
+}
+
+/// Each iteration stores to an element of its own, which is not the one that its index names.
+void Generator::scatter() {
+  const Tile tile = any_tile();
+  const Shape shape = tile.buffer->extents();
+  const Region to =
+      tile.writable && random_.percent(70) ? whole(tile.buffer) : output(type(), shape);
+  Shape visited = shape;
+  const int64_t stride = std::min<int64_t>(random_.pick({1, 1, 2, 3}), shape.back());
+  visited.back() /= stride;
+  const std::vector<Expr> vars = builder_.open_parallel(to_exprs(visited), {});
+  std::vector<Expr> at = vars;
+  for (size_t d = 0; d < at.size(); ++d) {
+    if (random_.percent(60)) at[d] = permuted(vars[d], visited[d]);
+  }
+  const Expr first = at.back() * stride;
+  for (int64_t next = stride - 1; next >= 0; next -= random_.between(1, 2)) {
+    at.back() = first + next;
+    builder_.store(load_of(within(to, at)), element(vars, visited, to.buffer()), {});
+  }
+  builder_.close();
+}
+
+/// Numbers that are not small, through casts that round, saturate and wrap. Nothing is summed.
+void Generator::convert_numbers() {
+  const auto next_type = [&] {
+    return random_.pick({f32, f32,     f32, f16, f16, bf16, bf16, e4m3, e5m2, e2m1, e8m0, tf32,
+                         f64, boolean, i4,  u4,  i8,  u8,   i16,  u16,  i32,  u32,  i64,  u64});
+  };
+  const Shape extents = shape();
+  const int most = random_.pick({40, 5000, 1 << 20});
+  const Buffer numbers = tensor(random_.pick({f32, f32, f64, i32}), extents, -most, most);
+  Buffer tile = allocate(next_type(), extents, home());
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(extents), {});
+  builder_.store(make_load(tile, at), make_load(numbers, at) * random_.pick({1.0, 0.125, 0.1}), {});
+  builder_.close();
+  for (int count = random_.between(0, 2); count > 0; --count) {
+    const Type type = next_type();
+    const Buffer from = std::exchange(tile, allocate(type, extents, home()));
+    builder_.copy(from, tile, true, {});
+  }
+  builder_.copy(tile, output(random_.percent(50) ? tile->type : next_type(), extents), true, {});
 }
 
 /// Several statements in one iteration, each of which sees what the earlier ones did.
@@ -307,7 +352,7 @@ void Generator::transpose() {
 }
 
 void Generator::reduce() {
-  sample_.features.insert("reduction");
+  sample_.features.insert("a reduction");
   using enum Reduction;
   const Tile source = any_tile();
   const Reduction kind = random_.pick({Sum, Sum, Max, Max, Min, AbsSum, AbsMax});
@@ -331,11 +376,11 @@ void Generator::reduce() {
 
 /// Into a tensor where blocks and trips meet.
 void Generator::atomic_tile() {
-  sample_.features.insert("atomic");
+  sample_.features.insert("an atomic");
   using enum Intrinsic;
   const Tile source = any_tile();
   const Intrinsic kind = random_.pick({AtomicAdd, AtomicAdd, AtomicAdd, AtomicMax, AtomicMin});
-  const Type type = source.wide || kind != AtomicAdd ? random_.pick({f32, i32})
+  const Type type = source.wide || kind != AtomicAdd ? random_.pick({f32, f32, i32, i32, i64, f64})
                                                      : random_.pick({f32, i32, f16, bf16});
   const Shape shape = source.buffer->extents();
   if (random_.percent(70)) {
