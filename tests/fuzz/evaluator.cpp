@@ -1,6 +1,7 @@
 #include "evaluator.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <unordered_map>
@@ -31,12 +32,29 @@ void for_each_index(const std::vector<int64_t>& shape,
   }
 }
 
+/// A map that remembers its latest answers, since a loop asks for the same few keys again and
+/// again.
+template <class Value>
+class ByAddress {
+ public:
+  Value& operator[](const void* key) {
+    auto& [known, value] = recent_[reinterpret_cast<uintptr_t>(key) / 16 % recent_.size()];
+    if (known != key) std::tie(known, value) = std::pair(key, &all_[key]);
+    return *value;
+  }
+
+ private:
+  std::unordered_map<const void*, Value> all_;
+  std::array<std::pair<const void*, Value*>, 256> recent_{};
+};
+
 class Evaluator {
  public:
   Evaluator(const Program& program, const std::vector<uint8_t*>& tensors,
             const std::vector<Binding>& sizes) {
     for (size_t i = 0; i < tensors.size(); ++i)
       tensors_[program.parameters[i].tensor.get()] = tensors[i];
+    for (const Launch& kernel : program.kernels) threads_ = std::max(threads_, kernel.threads);
     for (const auto& [var, value] : sizes) set_all(var, constant(value));
   }
 
@@ -55,8 +73,6 @@ class Evaluator {
   }
 
  private:
-  static constexpr int kMostThreads = 1024;
-
   /// An element of an array; or none, for an index outside a global tensor.
   struct Place {
     Type type;
@@ -69,22 +85,29 @@ class Evaluator {
     }
   };
 
+  /// What no statement changes about a buffer.
+  struct Geometry {
+    std::vector<int64_t> shape, strides;
+    uint8_t* start = nullptr;
+    int64_t bytes_per_thread = 0;
+  };
+
   /// The threads that have jumped out of the current trip of a loop.
   struct Loop {
     Threads continuing, leaving;
   };
 
   Number& variable(const Expr& var, int thread) {
-    return variables_.try_emplace(var.get(), kMostThreads).first->second[thread];
+    std::vector<Number>& values = variables_[var.get()];
+    if (values.empty()) values.resize(threads_);
+    return values[thread];
   }
-  void set_all(const Expr& var, int64_t value) {
-    variables_[var.get()].assign(kMostThreads, {value});
-  }
+  void set_all(const Expr& var, int64_t value) { variables_[var.get()].assign(threads_, {value}); }
 
   Number value(const Expr& e, int thread) {
-    return evaluate(e, [&](const Expr& leaf) {
-      return leaf->op == Op::Var ? variables_.at(leaf.get())[thread] : place(leaf, thread).get();
-    });
+    if (e->op == Op::Var) return variables_[e.get()].at(thread);
+    if (e->op == Op::Load) return place(e, thread).get();
+    return evaluate(e, [&](const Expr& leaf) { return value(leaf, thread); });
   }
 
   std::vector<int64_t> integers(const std::vector<Expr>& exprs, int thread) {
@@ -94,27 +117,36 @@ class Evaluator {
     return values;
   }
 
-  uint8_t* array(const Buffer& buffer, int thread) {
+  const Geometry& geometry(const Buffer& buffer) {
+    Geometry& known = geometries_[buffer.get()];
+    if (known.start != nullptr) return known;
+    known = {integers(buffer->shape, 0), integers(buffer->strides, 0)};
     const Buffer& owner = storage(buffer);
-    if (owner->scope == Scope::Global) return tensors_.at(owner.get());
-    std::vector<uint8_t>& bytes = arrays_[owner.get()];
+    if (owner->scope == Scope::Global) {
+      known.start = tensors_.at(owner.get());
+      return known;
+    }
     const bool per_thread = owner->scope == Scope::Local;
-    if (bytes.empty()) bytes.resize(owner->bytes() * (per_thread ? kMostThreads : 1));
-    return bytes.data() + (per_thread ? thread * owner->bytes() : 0);
+    std::vector<uint8_t>& bytes = arrays_[owner.get()];
+    bytes.resize(owner->bytes() * (per_thread ? threads_ : 1));
+    known.start = bytes.data();
+    known.bytes_per_thread = per_thread ? owner->bytes() : 0;
+    return known;
   }
 
   Place place(const Expr& access, int thread) {
     const Buffer& buffer = access->buffer;
+    const auto& [shape, strides, start, bytes_per_thread] = geometry(buffer);
     int64_t position = 0;
-    for (int d = 0; d < buffer->rank(); ++d) {
+    for (size_t d = 0; d < shape.size(); ++d) {
       const int64_t index = value(access->args[d], thread).integer;
-      if (index < 0 || index >= value(buffer->shape[d], thread).integer) {
+      if (index < 0 || index >= shape[d]) {
         if (buffer->scope == Scope::Global) return {};
         internal_error(format("the generator made `{}`, which is out of bounds", access.str()));
       }
-      position += index * value(buffer->strides[d], thread).integer;
+      position += index * strides[d];
     }
-    return {buffer->type, array(buffer, thread), position};
+    return {buffer->type, start + thread * bytes_per_thread, position};
   }
 
   /// Threads that jump or exit are taken out of `threads`.
@@ -248,7 +280,7 @@ class Evaluator {
     Loop jumps;
     Loop* outer = std::exchange(loop_, &jumps);
     for_each_index(integers(loop.extents, threads[0]), [&](const std::vector<int64_t>& index) {
-      one = {threads[0]};
+      if (one.empty()) one.push_back(threads[0]);
       for (size_t d = 0; d < index.size(); ++d) variable(loop.vars[d], threads[0]) = {index[d]};
       run(loop.body, one);
       jumps.continuing.clear();
@@ -313,12 +345,12 @@ class Evaluator {
     const bool sums = kind == Reduction::Sum || kind == Reduction::AbsSum;
     const Op op = sums ? Op::Add : kind == Reduction::Min ? Op::Min : Op::Max;
     for (int64_t i = 0; i < reduce.result->elements(); ++i) {
-      const Place result{type, array(reduce.result, threads[0]), i};
+      const Place result{type, geometry(reduce.result).start, i};
       std::optional<Number> total;
       if (!reduce.clear) total = result.get();
       double magnitude = total ? std::abs(total->real) : 0;
       for (int64_t step = 0; step < length; ++step) {
-        const Place source{reduce.source->type, array(reduce.source, threads[0]),
+        const Place source{reduce.source->type, geometry(reduce.source).start,
                            (i / inner * length + step) * inner + i % inner};
         Number term = convert(source.get(), source.type, type);
         if (kind == Reduction::AbsSum || kind == Reduction::AbsMax)
@@ -335,7 +367,9 @@ class Evaluator {
   const Expr y_ = make_var("y");
   std::unordered_map<const BufferNode*, uint8_t*> tensors_;
   std::unordered_map<const BufferNode*, std::vector<uint8_t>> arrays_;
-  std::unordered_map<const ExprNode*, std::vector<Number>> variables_;  ///< For each thread.
+  ByAddress<Geometry> geometries_;
+  ByAddress<std::vector<Number>> variables_;  ///< For each thread.
+  int threads_ = 1;                           ///< Of the largest kernel.
   Loop* loop_ = nullptr;
 };
 

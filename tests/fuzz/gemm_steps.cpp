@@ -29,7 +29,8 @@ std::function<void()> Generator::product(const Region& c, Type operands, int64_t
       random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
   const auto matrix = [&](int64_t across, bool k_first, int percent_shared) -> Region {
     const Scope scope = random_.percent(percent_shared) ? Scope::Shared : Scope::Fragment;
-    const Type type = operands == e4m3 && random_.percent(20) ? e5m2 : operands;
+    Type type = operands == e4m3 && random_.percent(20) ? e5m2 : operands;
+    if (operands.is_float() && random_.percent(3)) type = any_type();
     if (across > 1 && k > 1 && across * k <= 4096 && random_.percent(6)) {
       const Shape stack = k_first ? Shape{2, k, across} : Shape{2, across, k};
       const Buffer tile = obtain(type, stack, scope).buffer;
@@ -144,7 +145,7 @@ void Generator::matmul() {
 /// Two gemms in a pipeline, the second fed by the first, with a running row statistic between them.
 void Generator::attention() {
   sample_.features.insert({"a gemm", "a reduction"});
-  const Type type = random_.pick({f16, bf16, bf16, e4m3, f32});
+  const Type type = random_.pick({f16, f16, bf16, bf16, bf16, e4m3, f32});
   const int64_t rows = tidy_ ? std::clamp(threads_ / 2, 64, 192) : std::min<int64_t>(extent(), 72);
   const int64_t keys = depth(type);
   const int64_t width = large_ ? 64 : random_.pick({16, 32, 32});

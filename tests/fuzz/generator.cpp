@@ -89,16 +89,18 @@ void Generator::step() {
   };
   const bool may_nest = depth_ == 0 || (depth_ == 1 && visit_.count <= 3 && random_.percent(50));
   const int choice = random_.between(0, may_nest ? 99 : 62);
-  if (choice < 40) return plain_step();
+  if (!in_role_ && random_.percent(3)) builder_.sync_threads({});
+  if (choice < 44) return plain_step();
   if (choice < 54) return thread_code();
   if (choice < 61) return gemm();
   if (choice < 63) return gemm_into_part();
-  if (choice < 72) return pipelined_gemm();
+  if (choice < 71) return pipelined_gemm();
   if (choice < 76) return attention();
   if (choice < 86) return nested(LoopKind::Pipelined);
   if (choice < 90)
     return nested(random_.pick({LoopKind::Serial, LoopKind::Serial, LoopKind::Unrolled}));
-  if (choice < 93 || threads_ < 64 || threads_ % 32 != 0) return branch();
+  if (choice < 93 || threads_ < 64 || threads_ % 32 != 0 || first_thread_ % 32 != 0)
+    return branch();
   roles();
 }
 
@@ -111,11 +113,29 @@ void Generator::plain_step() {
     (this->*make)(element, extents, home());
     return;
   }
-  const auto change =
-      random_.pick({&G::update, &G::update, &G::update_several, &G::scatter, &G::copy_part,
-                    &G::reshape, &G::transpose, &G::reduce, &G::reduce, &G::reduce, &G::atomic_tile,
-                    &G::atomic_tile, &G::poke_tile, &G::reload, &G::copy_some_rows, &G::visit_some,
-                    &G::pass_through_global, &G::view_as_bytes, &G::convert_numbers});
+  const auto change = random_.pick({&G::update,
+                                    &G::update,
+                                    &G::update_several,
+                                    &G::scatter,
+                                    &G::copy_part,
+                                    &G::reshape,
+                                    &G::transpose,
+                                    &G::reduce,
+                                    &G::reduce,
+                                    &G::reduce,
+                                    &G::atomic_tile,
+                                    &G::atomic_tile,
+                                    &G::poke_tile,
+                                    &G::reload,
+                                    &G::copy_some_rows,
+                                    &G::visit_some,
+                                    &G::pass_through_global,
+                                    &G::view_as_bytes,
+                                    &G::convert_numbers,
+                                    &G::visit_some,
+                                    &G::reduce_part,
+                                    &G::atomic_tickets,
+                                    &G::store_twice});
   (this->*change)();
 }
 
@@ -149,14 +169,25 @@ void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   }
   if (stages > 0) sample_.features.insert("a pipeline");
 
-  const Expr trip = kind == LoopKind::Serial && random_.percent(40)
-                        ? open_while(trips)
-                        : builder_.open_loop(0, trips, 1, kind, stages, {});
+  // The trip may also be kept in a variable, as a running offset is.
+  Expr counter;
+  if (random_.percent(10)) {
+    const Scope scope = random_.pick({Scope::Local, Scope::Local, Scope::Shared, Scope::Fragment});
+    counter = make_load(allocate(i32, {1}, scope), {0});
+    builder_.fill(counter->buffer, 0, {});
+  }
+
+  Expr trip = kind == LoopKind::Serial && random_.percent(40) ? open_while(trips)
+                                                              : open_counted(trips, kind, stages);
+  const int counts = counter.defined() ? random_.between(1, 2) : 0;
+  const auto count = [&] { builder_.fill(counter->buffer, counter + 1, {}); };
+  if (counts != 0) trip = builder_.bind("counted", counter, {});
+  if (counts == 1) count();
   const Coordinate outer = std::exchange(visit_, {visit_.value * most + trip, visit_.count * most});
   // Stages that do not fit are the compiler's to drop.
   const int outer_stages = std::exchange(stages_, stages_ * (stages > 5 ? 1 : std::max(stages, 1)));
   ++depth_;
-  const int control = random_.between(0, 19);
+  const int control = random_.between(counts == 2 ? 1 : 0, 16);
   if (control < 3) builder_.open_if(uniform_condition(), {});
   if (control == 0) {
     builder_.jump(random_.percent(50), {});
@@ -164,10 +195,19 @@ void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   }
   scope([&] { body(trip); });
   if (control == 1 || control == 2) builder_.close();
+  if (counts == 2) count();
   --depth_;
   stages_ = outer_stages;
   visit_ = outer;
   builder_.close();
+}
+
+Expr Generator::open_counted(const Expr& trips, LoopKind kind, int stages) {
+  if (random_.percent(85)) return builder_.open_loop(0, trips, 1, kind, stages, {});
+  const Expr start = random_.pick<Expr>({-3, 5, x_.value, cast(i64, y_.value + 1)});
+  const int stride = random_.pick({1, 2, 3, -1, -3});
+  const Expr stop = start + trips * stride - stride / 2;
+  return (builder_.open_loop(start, stop, stride, kind, stages, {}) - start) / stride;
 }
 
 Expr Generator::open_while(const Expr& trips) {
@@ -196,12 +236,13 @@ void Generator::branch() {
 /// write them.
 void Generator::roles() {
   sample_.features.insert("roles");
+  if (tiles_.empty() && random_.percent(50)) any_tile();
   const std::vector<Tile> outer = tiles_;
   const int first = first_thread_;
   const int all = threads_;
-  const int boundary =
-      all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
-  const bool lone = random_.percent(40);
+  const bool lone = random_.percent(50);
+  int boundary = all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
+  if (lone && random_.percent(15)) boundary = random_.between(2, all - 2);
   if (random_.percent(lone ? 15 : 70)) {
     std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
   }
@@ -257,6 +298,10 @@ Expr Generator::scalar(int64_t value) {
   Expr var = builder_.add_scalar(format("s{}", names_++), i32, {});
   sample_.tensors.emplace_back();
   sample_.sizes.push_back({var, value});
+  if (builder_.in_kernel() && random_.percent(20)) {
+    const int n = random_.pick({2, 4, 8});
+    builder_.assume(random_.pick({var >= value, var <= value, var % n == Expr(value) % n}), {});
+  }
   return var;
 }
 

@@ -50,6 +50,8 @@ class Generator {
   void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body);
   /// Opens a loop that is written as a `while`, and gives the trip.
   Expr open_while(const Expr& trips);
+  /// Opens a loop that may start anywhere and go either way, and gives the trip.
+  Expr open_counted(const Expr& trips, LoopKind kind, int stages);
   void branch();
   void roles();
   Expr uniform_condition();
@@ -63,7 +65,9 @@ class Generator {
   Buffer tensor(Type type, Shape shape, int low = -3, int high = 3);
   /// A region of a new tensor, which may overhang it. Each dimension moves `along` a coordinate.
   Region input(Type type, const Shape& shape, std::vector<Coordinate> along = {});
-  /// The same, and no other block or trip has a part of it.
+  /// The same, and other steps may read the tensor too.
+  Region read_only(Type type, const Shape& shape);
+  /// As an input, and no other block or trip has a part of it.
   Region output(Type type, const Shape& shape);
   /// Uninitialised. It is a fragment anyway if shared memory is running out.
   Buffer allocate(Type type, const Shape& shape, Scope scope);
@@ -97,7 +101,10 @@ class Generator {
   void reshape();
   void transpose();
   void reduce();
+  void reduce_part();
   void atomic_tile();
+  void atomic_tickets();
+  void store_twice();
 
   // Gemms, in gemm_steps.cpp.
   void gemm();
@@ -145,6 +152,7 @@ class Generator {
   Coordinate x_, y_;  ///< The block's.
   Coordinate visit_;  ///< Numbers the trips of all enclosing loops together.
   std::vector<Tile> tiles_;
+  std::vector<Buffer> read_only_;
   int64_t shared_bytes_ = 0;
   int names_ = 0;
   int depth_ = 0;

@@ -42,16 +42,19 @@ Buffer Generator::tensor(Type type, Shape shape, int low, int high) {
   const int64_t gap = !padded ? 0 : tidy_ ? 32 : per_byte * random_.between(1, 9);
 
   Memory memory{.shape = shape, .strides = shape};
+  const bool by_columns = padded && per_byte == 1 && random_.percent(20);
+  const size_t innermost = by_columns ? 0 : shape.size() - 1;
   int64_t elements = 1;
-  for (size_t d = shape.size(); d-- > 0;) {
+  for (size_t i = 0; i < shape.size(); ++i) {
+    const size_t d = by_columns ? i : innermost - i;
     memory.strides[d] = elements;
-    elements *= shape[d] + (d + 1 == shape.size() ? gap : 0);
+    elements *= shape[d] + (d == innermost ? gap : 0);
   }
   std::vector<Expr> extents;
   std::vector<Expr> strides;
   for (size_t d = 0; d < shape.size(); ++d) {
     extents.push_back(size(shape[d], dynamic));
-    if (padded) strides.push_back(size(memory.strides[d], d + 1 == shape.size() ? 0 : dynamic));
+    if (padded) strides.push_back(size(memory.strides[d], d == innermost ? 0 : dynamic));
   }
 
   memory.start = kMarginBytes + (random_.percent(tidy_ ? 3 : 12) ? type.bytes() : 0);
@@ -75,7 +78,7 @@ Region Generator::input(Type type, const Shape& shape, std::vector<Coordinate> a
     const int unit = tidy_ ? 16 : 1;
     const int64_t missing = random_.percent(30) ? unit * random_.between(1, 5) % extent : 0;
     const int shift = random_.percent(12) ? random_.pick({-2 * unit, -1, 1, 3, unit}) : 0;
-    whole.push_back(count * extent - missing);
+    whole.push_back(random_.between(0, 199) == 0 ? 0 : count * extent - missing);
     corner.push_back((random_.percent(4) ? disguise(value) : value) * extent + shift);
   }
   if (random_.percent(25)) {
@@ -86,6 +89,21 @@ Region Generator::input(Type type, const Shape& shape, std::vector<Coordinate> a
     extents.insert(extents.begin() + axis, 1);
   }
   return {make_address(tensor(type, whole), corner), extents};
+}
+
+Region Generator::read_only(Type type, const Shape& shape) {
+  std::vector<Buffer> known = read_only_;
+  std::erase_if(known, [&](const Buffer& buffer) {
+    return buffer->type != type || buffer->shape.size() != shape.size();
+  });
+  if (!known.empty() && random_.percent(25)) {
+    std::vector<Expr> corner;
+    for (const int64_t extent : shape) corner.push_back(coordinate().value % 2 * (extent / 2));
+    return {make_address(random_.pick(known), corner), to_exprs(shape)};
+  }
+  Region region = input(type, shape);
+  read_only_.push_back(region.buffer());
+  return region;
 }
 
 Region Generator::output(Type type, const Shape& shape) {

@@ -80,7 +80,7 @@ Expr Generator::exchange_among_some(const Expr& value) {
 
 Expr Generator::shuffle(const Expr& value) {
   using enum Intrinsic;
-  if (threads_ % 32 != 0) return value;
+  if (threads_ % 32 != 0 || first_thread_ % 32 != 0) return value;
   const Expr typed = cast(random_.pick({i32, f32, f16, bf16, i8, i64, f64}), value);
   if (random_.percent(30)) {
     return builder_.warp_reduce(random_.pick({Reduction::Sum, Reduction::Max}), typed, {});

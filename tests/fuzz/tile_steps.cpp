@@ -17,7 +17,7 @@ Expr within(const Region& region, const std::vector<Expr>& at) {
 }  // namespace
 
 Generator::Tile Generator::load(Type type, const Shape& shape, Scope scope) {
-  const Region from = input(!is_signed(type) || random_.percent(85) ? type : any_type(), shape);
+  const Region from = read_only(!is_signed(type) || random_.percent(85) ? type : any_type(), shape);
   const Buffer tile = allocate(type, shape, scope);
   const std::vector<int> axes = whole(tile).axes();
   const size_t cut = random_.between(0, 15);
@@ -110,6 +110,22 @@ void Generator::store(const Tile& tile) {
   // An update shows an iteration that runs twice.
   const Expr target = load_of(within(to, at));
   builder_.store(target, cast(f32, target) + cast(f32, make_load(from, at)), {});
+  builder_.close();
+}
+
+/// The later store wins, whichever way each of them takes to global memory.
+void Generator::store_twice() {
+  const Tile first = any_tile();
+  const Shape shape = first.buffer->extents();
+  const Type type = first.buffer->type;
+  const Tile second = obtain(type, shape, home());
+  const Coordinate visit = std::exchange(visit_, random_.percent(50) ? visit_ : Coordinate{});
+  const Region to = output(type, shape);
+  visit_ = visit;
+  builder_.copy(first.buffer, to, true, {});
+  if (random_.percent(30)) return;
+  builder_.open_if(random_.percent(50) ? uniform_condition() : true, {});
+  builder_.copy(second.buffer, to, true, {});
   builder_.close();
 }
 
@@ -374,6 +390,42 @@ void Generator::reduce() {
   tiles_.push_back({result, wide});
 }
 
+/// From a slice of a tile into a row of another, whose other rows must stay as they are.
+void Generator::reduce_part() {
+  const auto source = find([](const Tile& tile) { return !tile.wide && tile.buffer->rank() == 2; });
+  if (!source) return reduce();
+  sample_.features.insert("a reduction");
+  std::vector<Expr> corner;
+  Shape extents;
+  for (const int64_t extent : source->buffer->extents()) {
+    const int skipped = random_.between(0, static_cast<int>(extent / 2));
+    corner.push_back(random_.pick<Expr>({0, skipped, coordinate().value % 2 * skipped}));
+    extents.push_back(extent - skipped);
+  }
+  const int axis = random_.between(0, 1);
+  const Buffer rows = load(f32, {2, extents[1 - axis]}, home()).buffer;
+  tiles_.back().wide = true;
+  builder_.reduce(random_.pick({Reduction::Sum, Reduction::Min}),
+                  Region{make_address(source->buffer, corner), to_exprs(extents)},
+                  Region{make_address(rows, {coordinate().value % 2, 0}), {1, rows->shape[1]}},
+                  {axis, random_.percent(50)}, {});
+}
+
+/// Each iteration updates an element of its own and keeps the old value, so one that runs twice, as
+/// on a replica, shows.
+void Generator::atomic_tickets() {
+  sample_.features.insert("an atomic");
+  const Shape extents = shape();
+  const Tile kept = obtain(random_.pick({i32, f32}), extents, Scope::Fragment);
+  const Region cells = output(kept.buffer->type, extents);
+  const std::vector<Expr> at = builder_.open_parallel(to_exprs(extents), {});
+  const Expr own = make_load(kept.buffer, at);
+  const Expr old =
+      builder_.atomic(Intrinsic::AtomicAdd, within(cells, at), own + 1, MemoryOrder::Relaxed, {});
+  if (kept.writable) builder_.store(own, fold_back(old), {});
+  builder_.close();
+}
+
 /// Into a tensor where blocks and trips meet.
 void Generator::atomic_tile() {
   sample_.features.insert("an atomic");
@@ -383,7 +435,13 @@ void Generator::atomic_tile() {
   const Type type = source.wide || kind != AtomicAdd ? random_.pick({f32, f32, i32, i32, i64, f64})
                                                      : random_.pick({f32, i32, f16, bf16});
   const Shape shape = source.buffer->extents();
-  if (random_.percent(70)) {
+  if (random_.percent(20)) {
+    const Buffer totals = load(type, shape, Scope::Shared).buffer;
+    if (!totals->in_memory()) return;
+    tiles_.back().wide = true;
+    return builder_.atomic_tile(kind, totals, source.buffer, MemoryOrder::Relaxed, {});
+  }
+  if (random_.percent(75)) {
     return builder_.atomic_tile(kind, input(type, shape), source.buffer, MemoryOrder::Relaxed, {});
   }
   const int64_t bins = random_.between(1, 20);

@@ -83,8 +83,9 @@ std::string difference(const Parameter& parameter, const Memory& expected, const
     int64_t rest = i - static_cast<int64_t>(expected.start) * 8 / type.bits;
     std::string index;
     for (const int64_t stride : expected.strides) {
-      index += format("{}{}", index.empty() ? "" : ", ", rest / stride);
-      rest %= stride;
+      const int64_t along = stride == 0 ? 0 : rest / stride;
+      index += format("{}{}", index.empty() ? "" : ", ", along);
+      rest -= along * stride;
     }
     first = format("`{}[{}]` is {}, not {}", parameter.name, index, value(actual, i),
                    value(expected, i));
