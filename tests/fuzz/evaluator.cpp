@@ -335,7 +335,7 @@ class Evaluator {
     }
   }
 
-  void run(const Reduce& reduce, Threads& threads) {
+  void run(const Reduce& reduce, Threads& /*threads*/) {
     const std::vector<int64_t> shape = reduce.source->extents();
     const int64_t length = shape[reduce.axis];
     const int64_t inner = std::accumulate(shape.begin() + reduce.axis + 1, shape.end(), int64_t{1},

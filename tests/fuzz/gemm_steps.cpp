@@ -7,7 +7,7 @@ namespace tilewright::fuzz {
 
 Type Generator::operand_type() {
   if (random_.percent(8)) return random_.pick({f64, i4, tf32, u8, e2m1});
-  return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e5m2, i8});
+  return random_.pick({f16, f16, f16, bf16, bf16, bf16, f32, e4m3, e4m3, e5m2, i8});
 }
 
 int64_t Generator::depth(Type operands) {

@@ -18,7 +18,7 @@ Generator::Generator(uint64_t seed, const std::set<uint64_t>& left_out)
 void Generator::kernel() {
   threads_ = tidy_ ? random_.pick({128, 128, 128, 128, 128, 256, 64, 32})
                    : random_.pick({32, 32, 64, 64, 96, 128, 160, 48, 20});
-  if (large_ && random_.percent(70)) threads_ = random_.pick({192, 256, 256, 256, 384, 512});
+  if (large_) threads_ = random_.pick({128, 128, 160, 192, 256, 256, 256, 384, 512});
   shared_bytes_ = 0;
   const bool is_matmul = random_.percent(6);
   const int columns = is_matmul ? random_.between(2, 3) : random_.pick({1, 1, 1, 2, 2, 2, 2, 3, 5});
@@ -95,7 +95,7 @@ void Generator::step() {
   if (choice < 61) return gemm();
   if (choice < 63) return gemm_into_part();
   if (choice < 71) return pipelined_gemm();
-  if (choice < 76) return attention();
+  if (choice < (tidy_ && threads_ % 128 == 0 ? 80 : 74)) return attention();
   if (choice < 86) return nested(LoopKind::Pipelined);
   if (choice < 90)
     return nested(random_.pick({LoopKind::Serial, LoopKind::Serial, LoopKind::Unrolled}));
@@ -157,8 +157,9 @@ void Generator::scope(FunctionRef<void()> body) {
 
 void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
   const int most = random_.between(1, visit_.count > 1 ? 3 : 5);
-  const int stages =
-      kind == LoopKind::Pipelined ? random_.pick({1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 40}) : 0;
+  int stages = random_.pick({1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5});
+  if (random_.percent(large_ ? 55 : 4)) stages = 20;
+  if (kind != LoopKind::Pipelined) stages = 0;
   Expr trips = most;
   switch (random_.between(0, 7)) {
     case 0: trips = scalar(random_.between(0, most)); break;
@@ -242,7 +243,7 @@ void Generator::roles() {
   const int all = threads_;
   const bool lone = random_.percent(50);
   int boundary = all > 128 && random_.percent(60) ? 128 : 32 * random_.between(1, all / 32 - 1);
-  if (lone && random_.percent(15)) boundary = random_.between(2, all - 2);
+  if (lone && random_.percent(15)) boundary = random_.between(12, all - 12);
   if (random_.percent(lone ? 15 : 70)) {
     std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
   }

@@ -137,10 +137,14 @@ Buffer Generator::allocate(Type type, const Shape& shape, Scope scope) {
 }
 
 int64_t Generator::extent() {
-  if (tidy_ || random_.percent(25))
-    return large_ ? random_.pick({32, 64, 64, 128}) : random_.pick({8, 16, 16, 32, 32, 32, 64});
-  if (large_) return random_.pick({17, 33, 40, 48, 56, 65, 72, 96, 130});
-  return random_.pick({1, 2, 3, 5, 7, 8, 9, 12, 17, 20, 24, 33, 40, 56, 65});
+  int64_t extent = large_ ? random_.pick({32, 64, 64, 128}) : random_.pick({8, 16, 16, 32, 32, 32, 64});
+  if (!tidy_ && random_.percent(75)) {
+    extent = large_ ? random_.pick({17, 33, 40, 48, 56, 65, 72, 96, 130})
+                    : random_.pick({1, 2, 3, 5, 7, 8, 9, 12, 17, 20, 24, 33, 40, 56, 65});
+  }
+  // NVRTC takes up to a minute over a kernel that has hundreds of elements for each thread.
+  while (extent * extent > int64_t{threads_ < 128 ? 48 : 136} * threads_) extent = (extent + 1) / 2;
+  return extent;
 }
 
 Generator::Shape Generator::shape() {
