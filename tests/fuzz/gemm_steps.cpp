@@ -107,7 +107,7 @@ void Generator::pipelined_gemm() {
     builder_.fill(sums.back(), 0, {});
     tiles_.push_back({sums.back(), true});
   }
-  loop(LoopKind::Pipelined, [&](const Expr& trip) {
+  const auto body = [&](const Expr& trip) {
     const size_t outer = tiles_.size();
     std::vector<std::function<void()>> gemms;
     for (const Buffer& sum : sums) {
@@ -119,7 +119,10 @@ void Generator::pipelined_gemm() {
     for (const auto& gemm : gemms) gemm();
     if (random_.percent(70)) return tiles_.resize(outer);
     steps(random_.between(1, 2));
-  });
+  };
+  const int64_t stage_bytes = (shape[0] + shape[1]) * k * operands.bytes();
+  const bool overflows = stage_bytes >= 1024 && random_.percent(15);
+  loop(LoopKind::Pipelined, body, overflows ? static_cast<int>(250'000 / stage_bytes) : 0);
 }
 
 /// As people write it, on a grid of many small tiles, which the compiler may visit in another

@@ -155,11 +155,10 @@ void Generator::scope(FunctionRef<void()> body) {
   tiles_.resize(outer);
 }
 
-void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body) {
+void Generator::loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body, int stages) {
   const int most = random_.between(1, visit_.count > 1 ? 3 : 5);
-  int stages = random_.pick({1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5});
-  if (random_.percent(large_ ? 55 : 4)) stages = 20;
-  if (kind != LoopKind::Pipelined) stages = 0;
+  if (kind == LoopKind::Pipelined && stages == 0)
+    stages = random_.pick({1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5, large_ ? 12 : 7});
   Expr trips = most;
   switch (random_.between(0, 7)) {
     case 0: trips = scalar(random_.between(0, most)); break;

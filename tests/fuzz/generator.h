@@ -47,7 +47,8 @@ class Generator {
   void plain_step();
   /// Stores the tiles that `body` makes, and then forgets them.
   void scope(FunctionRef<void()> body);
-  void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body);
+  /// A pipeline gets a few stages, unless it is given their number.
+  void loop(LoopKind kind, FunctionRef<void(const Expr& trip)> body, int stages = 0);
   /// Opens a loop that is written as a `while`, and gives the trip.
   Expr open_while(const Expr& trips);
   /// Opens a loop that may start anywhere and go either way, and gives the trip.

@@ -137,7 +137,8 @@ Buffer Generator::allocate(Type type, const Shape& shape, Scope scope) {
 }
 
 int64_t Generator::extent() {
-  int64_t extent = large_ ? random_.pick({32, 64, 64, 128}) : random_.pick({8, 16, 16, 32, 32, 32, 64});
+  int64_t extent =
+      large_ ? random_.pick({32, 64, 64, 128}) : random_.pick({8, 16, 16, 32, 32, 32, 64});
   if (!tidy_ && random_.percent(75)) {
     extent = large_ ? random_.pick({17, 33, 40, 48, 56, 65, 72, 96, 130})
                     : random_.pick({1, 2, 3, 5, 7, 8, 9, 12, 17, 20, 24, 33, 40, 56, 65});

@@ -432,8 +432,9 @@ void Generator::atomic_tile() {
   using enum Intrinsic;
   const Tile source = any_tile();
   const Intrinsic kind = random_.pick({AtomicAdd, AtomicAdd, AtomicAdd, AtomicMax, AtomicMin});
-  const Type type = source.wide || kind != AtomicAdd ? random_.pick({f32, f32, i32, i32, i64, f64})
-                                                     : random_.pick({f32, i32, f16, bf16});
+  const Type type = source.wide || kind != AtomicAdd
+                        ? random_.pick({f32, f32, f32, i32, i64, f64})
+                        : random_.pick({f32, f32, i32, f16, f16, bf16});
   const Shape shape = source.buffer->extents();
   if (random_.percent(20)) {
     const Buffer totals = load(type, shape, Scope::Shared).buffer;
