@@ -10,7 +10,8 @@
 namespace tilewright::fuzz {
 namespace {
 
-/// Nodes are built raw, so that constant folding is put to the test as well.
+/// Nodes are built raw, so that constant folding is put to the test as well. The second and third
+/// variables are those of loops.
 class Expressions {
  public:
   Expressions(Random& random, std::vector<Expr> vars) : random_(random), vars_(std::move(vars)) {}
@@ -18,6 +19,7 @@ class Expressions {
   Expr integer(Type type, int depth) {
     using enum Op;
     if (!made_.empty() && random_.percent(12)) return as(type, random_.pick(made_));
+    if (depth == 0 && random_.percent(10)) return as(type, vars_[random_.between(1, 2)] - 5);
     if (depth == 0) return random_.percent(75) ? as(type, random_.pick(vars_)) : number(type);
     const Expr a = integer(type, depth - 1);
     const auto other = [&] { return integer(type, random_.between(0, depth - 1)); };
@@ -31,6 +33,9 @@ class Expressions {
       args = {condition(depth - 1), a, other()};
     } else if (op == Shl || op == Shr) {
       args.push_back(make_int(type, random_.between(0, 6)));
+    } else if (op >= FloorDiv && op <= TruncMod && random_.percent(20)) {
+      // The rules for a divisor that varies need one that is known to be positive.
+      args.push_back(as(type, vars_[random_.between(1, 2)] + 1));
     } else if (op != Neg && op != Abs && op != Not) {
       args.push_back(random_.percent(op == Add || op == Sub ? 25 : 75) ? number(type) : other());
     }

@@ -38,8 +38,12 @@ Buffer Generator::tensor(Type type, Shape shape, int low, int high) {
     return var;
   };
   const int dynamic = random_.pick({0, 0, 0, 50, 100});
-  const bool padded = shape.size() > 1 && random_.percent(15);
-  const int64_t gap = !padded ? 0 : tidy_ ? 32 : per_byte * random_.between(1, 9);
+  // Rows that start on 16 bytes but do not end there tempt the compiler with its widest accesses.
+  const int64_t to_boundary = -shape.back() & (128 / type.bits - 1);
+  const bool padded = shape.size() > 1 && random_.percent(to_boundary != 0 ? 45 : 15);
+  int64_t gap = tidy_ ? 32 : per_byte * random_.between(1, 9);
+  if (to_boundary != 0 && random_.percent(75)) gap = to_boundary;
+  if (!padded) gap = 0;
 
   Memory memory{.shape = shape, .strides = shape};
   const bool by_columns = padded && per_byte == 1 && random_.percent(20);
