@@ -1,17 +1,21 @@
 # make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
 # make test       the C++ and Python tests
 # make test-full  those; the C++ tests under sanitizers; `pip install .` and the C++ tests with g++;
-#                 and the examples compiled by TileLang
+#                 the examples compiled by TileLang; and `make fuzz`
+# make fuzz       a campaign of the fuzzer, of PROGRAMS programs from SEED on
+# make plant-bugs how soon the fuzzer finds each of 20 bugs planted in the compiler
 # make lint       formatters, linters, types and the folder check
 # make carry      everything that tools/gpu needs on another machine, in carry/
 
 PRESET ?= dev
 JOBS ?= $(shell nproc)
+SEED ?= 0
+PROGRAMS ?= 4000
 PYTHON := .venv/bin/python
 CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: run test test-full test-toolchains lint format carry setup build module
+.PHONY: run test test-full test-toolchains fuzz plant-bugs lint format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -20,7 +24,14 @@ test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-full: test test-toolchains
+test-full: test test-toolchains fuzz
+
+fuzz: fuzzer
+	build/$(PRESET)/tilewright_fuzz --seed $(SEED) --programs $(PROGRAMS) --jobs $(JOBS) \
+		--expressions 500000 --layouts 2000 --each-form $$(($(PROGRAMS) / 200))
+
+plant-bugs: fuzzer
+	$(PYTHON) tools/plant_bugs.py build/$(PRESET)
 
 test-toolchains: setup
 	cmake --preset asan
@@ -52,6 +63,9 @@ setup:
 
 build/%/build.ninja: | setup
 	cmake --preset $*
+
+fuzzer: build/$(PRESET)/build.ninja
+	cmake --build --preset $(PRESET) -j $(JOBS) --target tilewright_fuzz
 
 # Every preset writes the Python module to one place, so it is linked afresh for the one in use.
 build module: build/$(PRESET)/build.ninja
