@@ -19,6 +19,11 @@ class Launcher {
     return self.p->launch(self.h, given);
   }
 
+  [[noreturn]] void refuse_keywords(const nb::args&, const nb::kwargs&) const {
+    throw ArgumentError(program_.loc, format("`{}` takes its arguments ({}) by position only",
+                                             program_.name, input_names()));
+  }
+
  private:
   nb::object launch(nb::handle self, const nb::args& given) {
     const std::vector<Parameter>& parameters = program_.parameters;
@@ -58,14 +63,18 @@ class Launcher {
     return gpu < 0 ? DeviceId{} : DeviceId{DeviceId::Cuda, gpu};
   }
 
-  [[noreturn]] void refuse_count(size_t given) const {
+  std::string input_names() const {
     std::string names;
     for (const Parameter& parameter : program_.parameters) {
       if (!parameter.output) names += (names.empty() ? "" : ", ") + parameter.name;
     }
+    return names;
+  }
+
+  [[noreturn]] void refuse_count(size_t given) const {
     throw ArgumentError(program_.loc,
                         format("`{}` takes {} arguments ({}), but was given {}", program_.name,
-                               program_.parameters.size() - outputs_.size(), names, given));
+                               program_.parameters.size() - outputs_.size(), input_names(), given));
   }
 
   Program program_;
@@ -106,7 +115,8 @@ void bind_launcher(nb::module_& module) {
 
   nb::class_<Launcher>(module, "Launcher")
       .def(nb::init<Program, std::vector<int>>())
-      .def("__call__", &Launcher::call);
+      .def("__call__", &Launcher::call)
+      .def("__call__", &Launcher::refuse_keywords);
 
   module.def("gpu_count", Device::cuda_count);
   module.def("describe_gpu", [](int index) {

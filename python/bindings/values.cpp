@@ -1,6 +1,7 @@
 // Types, expressions, buffers and regions.
 #include "buffer.h"
 #include "lang/builder.h"
+#include "tilewright/math.h"
 
 namespace tilewright::python {
 namespace {
@@ -23,7 +24,7 @@ void bind_operations(nb::module_& module) {
       {"log2", log2}, {"log1p", log1p}, {"sqrt", sqrt}, {"rsqrt", rsqrt}, {"sigmoid", sigmoid},
       {"tanh", tanh}, {"sin", sin}, {"cos", cos}, {"erf", erf}, {"floor", floor}, {"ceil", ceil},
       {"trunc", trunc}, {"round", round}, {"is_nan", is_nan}, {"is_inf", is_inf},
-      {"is_finite", is_finite}});
+      {"is_finite", is_finite}, {"exp10", exp10}, {"log10", log10}, {"tan", tan}});
   define<Binary>(module, {
       {"add", operator+}, {"subtract", operator-}, {"multiply", operator*}, {"divide", operator/},
       {"modulo", operator%}, {"ceil_div", ceil_div}, {"trunc_div", trunc_div},
@@ -31,7 +32,7 @@ void bind_operations(nb::module_& module) {
       {"bit_xor", operator^}, {"shift_left", operator<<}, {"shift_right", operator>>},
       {"equal", operator==}, {"unequal", operator!=}, {"less", operator<},
       {"less_equal", operator<=}, {"logical_and", operator&&}, {"logical_or", operator||},
-      {"min", min}, {"max", max}, {"pow", pow}, {"copysign", copysign}});
+      {"min", min}, {"max", max}, {"pow", pow}, {"copysign", copysign}, {"fmod", fmod}});
   // clang-format on
   define<Ternary>(module, {{"select", select}, {"clamp", clamp}});
   define<Expr (*)(Type, const Expr&)>(module, {{"cast", cast}, {"reinterpret", reinterpret}});

@@ -30,11 +30,12 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_target(requested: str | None) -> None:
-    """Through the environment, so that it overrides the source and reaches child processes."""
+    """A requested one goes into the environment, to override the source and reach children."""
     chosen = targets.canonical(requested or os.environ.get("TILEWRIGHT_TARGET") or None)
     os.environ.pop("TILEWRIGHT_TARGET", None)
-    if chosen or targets.is_simulated():
-        os.environ["TILEWRIGHT_TARGET"] = chosen or "sim"
+    if chosen:
+        os.environ["TILEWRIGHT_TARGET"] = chosen
+    targets.simulate_gpu = targets.is_simulated()
 
 
 def run(arguments: argparse.Namespace) -> None:

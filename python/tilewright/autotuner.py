@@ -53,6 +53,9 @@ class TunedKernel(JITKernel):
         reference = self.settings.get("ref_prog")
         return self._time(reference) if reference else None
 
+    def get_tuner_result(self) -> dict[str, Any]:
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
     def _time(self, function: Callable[..., Any]) -> float:
         inputs = self.settings["inputs"]
         if inputs is not None:  # The kernel may update them.

@@ -60,6 +60,8 @@ class JITKernel(_core.Launcher):
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self.report.source
 
+    kernel_source = property(get_kernel_source)
+
     def get_host_source(self) -> str:
         """No host code is generated. This is the program that the runtime interprets instead."""
         return str(self._program)
@@ -68,6 +70,9 @@ class JITKernel(_core.Launcher):
         self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto
     ) -> Profiler:
         return Profiler(self, tensor_supply_type)
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        raise error("this kernel did not come from the autotuner")
 
     # The launcher asks these two on its first call for each kind of device.
 

@@ -56,7 +56,7 @@ def cache_key(value: Any) -> Any:
     if isinstance(value, float | Expr):
         return kind, repr(value), getattr(value, "dtype", None)
     if not isinstance(value, Hashable):
-        hint = "pass a hashable value, such as a tuple or a frozen dataclass"
+        hint = "pass a hashable value, such as a tuple; or annotate the parameter as a `T.Tensor`"
         raise error(f"a static argument selects a kernel, which {describe(value)} cannot", hint)
     return kind, value
 
@@ -231,7 +231,11 @@ class _Eager:
         """The parameters' values and the sizes, when some tensors may have been left out."""
         source = self.function.source
         named = {name: kwargs[name] for name in kwargs if name not in source.parameters}
-        values = self.bind_partly(*args, **{name: kwargs[name] for name in kwargs.keys() - named})
+        others = {name: kwargs[name] for name in kwargs.keys() - named}
+        try:
+            values = self.bind_partly(*args, **others)
+        except TypeError as mismatch:
+            raise _core.ArgumentError(here().describe(str(mismatch))) from None
         for position in self.function.static:
             if values[position] is _OMITTED:
                 raise error(f"`{source.name}` needs a value for `{source.parameters[position]}`")

@@ -158,13 +158,37 @@ class Profiler:
         rtol: float = 1e-2,
         max_mismatched_ratio: float = 0.01,
     ) -> None:
+        def check(outputs: list[Any], expected: list[Any]) -> None:
+            if len(outputs) != (count := len(expected)):
+                raise AssertionError(f"{len(outputs)} outputs, but the reference has {count}")
+            for output, wanted in zip(outputs, expected, strict=True):
+                if wanted is not None:
+                    torch_assert_close(output, wanted, rtol, atol, max_mismatched_ratio)
+
+        self.manual_assert_close(reference_program, input_tensors, check)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        manual_check_prog: Callable[[list[Any], list[Any]], Any] | None = None,
+    ) -> None:
+        """`manual_check_prog` gets the list of the kernel's outputs, then the reference's."""
+        if manual_check_prog is None:
+            raise error("`manual_assert_close` needs `manual_check_prog`")
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        expected, outputs = _as_list(reference_program(*inputs)), _as_list(self.func(*inputs))
-        if len(outputs) != len(expected):
-            raise AssertionError(f"{len(outputs)} outputs, but the reference has {len(expected)}")
-        for output, wanted in zip(outputs, expected, strict=True):
-            if wanted is not None:
-                torch_assert_close(output, wanted, rtol, atol, max_mismatched_ratio)
+        expected = _as_list(reference_program(*inputs))
+        manual_check_prog(_as_list(self.func(*inputs)), expected)
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Fails unless runs on the same inputs agree to five digits."""
+        inputs = self._get_inputs()
+        first = _as_list(self.func(*inputs))
+        for _ in range(repeat):
+            for again, output in zip(_as_list(self.func(*inputs)), first, strict=True):
+                torch_assert_close(
+                    again, output, 1e-5, 1e-8, 0, base_name="a later run", ref_name="the first"
+                )
 
     def do_bench(
         self,

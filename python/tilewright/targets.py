@@ -13,6 +13,9 @@ from tilewright.capture.errors import error
 
 _SIMULATED_MULTIPROCESSORS = 8
 
+simulate_gpu = False
+"""Whether `cuda` means the simulator, as it must when the program's tensors are all on the CPU."""
+
 
 def canonical(target: Any) -> str:
     """Our spelling of ours or TileLang's. It is empty if the tensors' device is to decide."""
@@ -22,7 +25,7 @@ def canonical(target: Any) -> str:
         raise error(f"the target {text!r} is not supported", "use cuda or sim")
     if named[1] == "auto":
         return ""
-    kind = "cuda" if named[1] in ("cuda", "nvptx") else "sim"
+    kind = "cuda" if named[1] in ("cuda", "nvptx") and not simulate_gpu else "sim"
     architecture = re.search(r"sm_\w+", text)
     return f"{kind}:{architecture[0]}" if architecture else kind
 

@@ -93,7 +93,7 @@ FUNCTIONS = "exp exp2 log log2 log1p sqrt rsqrt sigmoid tanh sin cos erf abs flo
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_functions_agree_with_torch(target, dtype):
-    names = FUNCTIONS.split()
+    names = [*FUNCTIONS.split(), "log10", "tan"]
     x = torch.cat([torch.rand(30) * 8 + 0.01, torch.tensor([0.5, 2.5])]).to(dtype)
 
     @run(x, torch.empty(len(names), 32, dtype=dtype), threads=32)
@@ -104,6 +104,27 @@ def test_functions_agree_with_torch(target, dtype):
 
     expected = torch.stack([getattr(torch, name)(x.double()) for name in names])
     torch.testing.assert_close(result, expected.to(dtype))
+
+
+def test_powers_of_ten(target):
+    exponents = torch.arange(-5.0, 11)
+    powers = (10 ** exponents.double()).float()
+    torch.testing.assert_close(elementwise(T.exp10, exponents), powers, rtol=5e-7, atol=0)
+    assert_equal(elementwise(T.log10, powers[5:]), exponents[5:])
+
+
+def test_fmod_is_exact_and_has_the_sign_of_the_dividend(target):
+    x = torch.cat([torch.randn(58) * 10 ** torch.linspace(-3, 14, 58), torch.tensor([-6, 1, INF])])
+    y = torch.cat([torch.randn(58), torch.tensor([3, INF, 2])])
+    assert_equal(elementwise(T.fmod, x, y), x.double().fmod(y.double()))
+    assert T.fmod(-9, 4) == -1
+
+
+def test_operands_may_be_named():
+    assert T.clamp(7, max_val=5, min_val=1) == T.ceildiv(lhs=9, rhs=2) == T.max(a=5, b=1) == 5
+    assert T.if_then_else(False, t=1, f=2) == T.Select(True, true_value=2, false_value=1) == 2
+    assert T.any(False, False, True) and not T.all(True, True, False)
+    assert T.__exp is T.exp and T.nearbyint is T.round
 
 
 def test_min_and_max_ignore_nan(target):

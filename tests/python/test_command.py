@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tilewright import _core
+
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -28,6 +32,13 @@ def test_a_file_runs_as_main_with_its_own_arguments():
     program = PROGRAMS / "numpy_only.py"
     printed = output_of("-m", "tilewright", "--target", "sim:sm_80", program, "--target", "x")
     assert printed == "sim:sm_80 ['--target', 'x']\n"
+
+
+@pytest.mark.skipif(_core.gpu_count() > 0, reason="needs a machine with no GPU")
+def test_with_no_gpu_the_source_still_chooses_the_architecture():
+    asked = "auto", "cuda", "sim:sm_80", "cuda:sm_86", "cuda -arch=sm_90"
+    got = output_of("-m", "tilewright", PROGRAMS / "targets.py", *asked).split()
+    assert got == [f"sim:sm_{number}" for number in ("90a", "90a", "80", "86", "90a")]
 
 
 def test_every_spelling_of_an_import_works():

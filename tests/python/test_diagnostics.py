@@ -213,6 +213,46 @@ def unknown_option(A):
     T.reduce_sum(A, A, in_cluster=True)  # <-
 
 
+def unknown_private_name(A):
+    A[0] = T.__erf(A[0])  # <-
+
+
+def unknown_constant(A):
+    A[0] = A[1] * T.pi  # <-
+
+
+def unknown_attribute(A):
+    A[0] = A.length  # <-
+
+
+def missing_argument(A):
+    T.gemm(A, A)  # <-
+
+
+def missing_result(A):
+    T.reduce_sum(A)  # <-
+
+
+def extra_argument(A):
+    T.clear(A, 0)  # <-
+
+
+def missing_operand(A):
+    A[0] = T.clamp(A[0], max_val=1)  # <-
+
+
+def missing_macro_argument(A):
+    increment()  # <-
+
+
+def number_as_name(A):
+    A[0] = T.const(2, "float32")  # <-
+
+
+def float_size(A):
+    T.dynamic("n", "float32")  # <-
+
+
 def enormous_expression(A):
     A[0] = python_squares(A[0])
 
@@ -261,6 +301,16 @@ MISTAKES = {
     nested_launch: "inside another",
     unknown_name: "`T.tcgen05_gemm` is not supported",
     unknown_option: "'in_cluster', which is not supported",
+    unknown_private_name: "`T.__erf` is not supported",
+    unknown_constant: "`T.pi` is not supported",
+    unknown_attribute: "no attribute 'length'",
+    missing_argument: r"gemm\(\) missing .*'C'",
+    missing_result: r"error: reduce_sum\(\) missing .*'out'",
+    extra_argument: r"clear\(\) takes 1",
+    missing_operand: r"`T.clamp` takes \(dst, min_val, max_val\)",
+    missing_macro_argument: r"increment\(\) missing",
+    number_as_name: r"(?s)names of sizes.*T\.float32\(2\)",
+    float_size: "`n` cannot be float32",
     enormous_expression: "an expression has more than",
     thread_layout: "`T.Fragment` layouts are not supported",
 }
@@ -318,6 +368,33 @@ def test_a_parameter_with_no_type():
         @T.prim_func  # <-
         def kernel(A):
             pass
+
+
+def test_a_program_can_ask_whether_a_name_exists():
+    assert hasattr(T, "gemm") and not hasattr(T, "tcgen05_gemm") and not hasattr(T, "__erf")
+    assert T.float16 not in (T.float8_e4m3fnuz, T.ptr)
+
+
+def test_an_eager_function_is_given_a_tensor_with_no_type():
+    @tilewright.jit  # <-
+    def clear(A):
+        with T.Kernel(1):
+            A[0] = 0
+
+    with fails("`A` is given a tensor, but has no type"):
+        clear(zeros(4))
+    with fails("but 2 were given", tilewright.ArgumentError):
+        clear.compile(1, 2)  # <-
+
+
+def test_a_kernel_is_called_with_keywords():
+    @T.prim_func  # <-
+    def clear(A: T.Tensor(4, "int32")):
+        with T.Kernel(1):
+            T.clear(A)
+
+    with fails(r"takes its arguments \(A\) by position", tilewright.ArgumentError):
+        tilewright.compile(clear)(A=zeros(4))
 
 
 def test_a_function_with_no_source():

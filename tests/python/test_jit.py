@@ -222,6 +222,7 @@ def test_the_autotuner_takes_the_first_configuration_that_compiles(sim):
     assert (kernel().tolist(), kernel.config) == ([2, 2], {"value": 2})
     assert kernel.latency > 0 and kernel.ref_latency is None and make(2) is kernel
     assert make(2, value=7)().tolist() == [7, 7]
+    assert kernel.get_tuner_result()["config"] == {"value": 2}
 
 
 def test_the_autotuner_runs_an_eager_function(sim):

@@ -33,6 +33,19 @@ def test_the_profiler_checks_and_times_a_kernel(target):
     assert 0 < low <= high
 
 
+def test_the_profiler_compares_runs_and_takes_a_check_of_the_callers(sim):
+    kernel, seen = make_add(), []
+    assert kernel.kernel_source == kernel.get_kernel_source()
+    measure = kernel.get_profiler()
+    measure.assert_consistent(2)
+    measure.manual_assert_close(lambda a, b: 7, manual_check_prog=lambda *both: seen.extend(both))
+    assert seen[0][0].shape == (512,) and seen[1] == [7]
+    measure.func = lambda *inputs: torch.rand(4)
+    measure.func.params, measure.func.out_idx = kernel.params, kernel.out_idx
+    with pytest.raises(AssertionError, match="a later run has"):
+        measure.assert_consistent()
+
+
 def test_on_the_simulator_a_benchmark_runs_once(sim):
     calls = []
     assert profiler.do_bench(lambda: calls.append(1)) > 0 and calls == [1]

@@ -130,6 +130,11 @@ class EagerFunction:
             return self.source.run(Frame(trace), values)
 
     def signature(self, arguments: Sequence[Any]) -> Signature:
+        for position in self.static:
+            if hasattr(arguments[position], "__dlpack__"):
+                name = self.source.parameters[position]
+                hint = f"state `{name}: T.Tensor(shape, dtype)` before the launch"
+                raise error(f"`{name}` is given a tensor, but has no type", hint, self.source.loc)
         trace = _SignatureTrace(self.source)
         with contextlib.suppress(_SignatureKnown):
             self._run(trace, arguments)

@@ -16,6 +16,14 @@ macro_call: ContextVar[Loc | None] = ContextVar("macro_call", default=None)
 """Where the macro that is now being inlined was called."""
 
 
+class CompileTypeError(CompileError, TypeError):
+    """A `TypeError` in the body of a kernel, such as a missing argument."""
+
+
+class CompileAttributeError(CompileError, AttributeError):
+    """A name that does not exist. `hasattr` and `getattr` with a default understand it."""
+
+
 def here() -> Loc:
     """The innermost line on the stack that is not ours."""
     frame = sys._getframe(1)
@@ -42,6 +50,15 @@ def relocated(unplaced: CompileError) -> CompileError:
     """Operators on expressions know no line, so their errors get one here."""
     message, _, hint = str(unplaced).removeprefix("error: ").partition("\nhint: ")
     return error(message, hint)
+
+
+def located(failure: TypeError | AttributeError) -> CompileError:
+    """One of Python's own complaints about a kernel's body, at the line that caused it."""
+    message = str(failure)
+    if "unexpected keyword argument" in message:
+        message += ", which is not supported"
+    kind = CompileTypeError if isinstance(failure, TypeError) else CompileAttributeError
+    return kind(origin(failure).describe(message))
 
 
 def unsupported(name: str, hint: str = "") -> Callable[..., NoReturn]:

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright import _core
 from tilewright.capture import dtypes, parameters
 from tilewright.capture.buffers import Buffer, Variable
-from tilewright.capture.errors import error, here, macro_call, origin
+from tilewright.capture.errors import error, here, located, macro_call
 from tilewright.capture.frame import Frame
 from tilewright.capture.parameters import Ref, Tensor
 from tilewright.capture.rewrite import only_child, parameter_names, rewrite
@@ -76,10 +76,10 @@ class Source:
             frame.bind(name, value)
         try:
             return rewritten.instantiate(self.fn, self._variables)(frame, *values)
-        except TypeError as failure:
-            if "unexpected keyword argument" not in str(failure):
-                raise
-            raise error(f"{failure}, which is not supported", at=origin(failure)) from None
+        except _core.Error:
+            raise
+        except (TypeError, AttributeError) as failure:
+            raise located(failure).with_traceback(failure.__traceback__) from None
 
 
 class PrimFunc:

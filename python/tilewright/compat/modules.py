@@ -133,14 +133,20 @@ class _Unsupported(type):
 class _StandIn(ModuleType):
     """A module that has its own members, those of the packages above it, and every other name."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Importing a name that `tilelang.language` lacks gives a module of that name."""
+        return unsupported(self.__name__)()
+
     def __getattr__(self, name: str) -> Any:
+        if self.__name__ == "tilelang.language" and name not in vars(sys.modules["tilelang"]):
+            return getattr(language, name)
         if name.startswith("_"):
             raise AttributeError(name)
         package = self.__name__
         while package:
             if name in (members := vars(sys.modules[package])):
                 return members[name]
-            if package == "tilelang.language":
+            if package == "tilelang.language" and hasattr(language, name):
                 return getattr(language, name)
             package = package.rpartition(".")[0]
         return _Unsupported(f"{self.__name__}.{name}", (), {})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re as _re
 from typing import Any as _Any
 
 from tilewright.capture import dtypes as _dtypes
+from tilewright.capture import errors as _errors
 from tilewright.capture.dtypes import dtype as dtype
-from tilewright.capture.errors import unsupported as _unsupported
 from tilewright.capture.functions import macro as macro
 from tilewright.capture.functions import prim_func as prim_func
 from tilewright.capture.parameters import Ref as Ref
@@ -24,7 +25,9 @@ Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 
 
 def __getattr__(name: str) -> _Any:
-    """An element type; or a name that we lack, which may be imported but fails when it is used."""
-    if name.startswith("__") and name.endswith("__"):
-        raise AttributeError(name)
-    return _dtypes.find_dtype(name) or _unsupported(f"T.{name}")
+    """An element type. One that we lack fails only in use, since programs list the types."""
+    if found := _dtypes.find_dtype(name):
+        return found
+    if _re.fullmatch(r"ptr|(float|int|uint)\d\w*", name):
+        return _errors.unsupported(f"T.{name}")
+    raise _errors.CompileAttributeError(_errors.here().describe(f"`T.{name}` is not supported"))

@@ -11,8 +11,8 @@ from tilewright.capture.trace import builder
 from tilewright.capture.values import lift, static_int
 
 __all__ = [
-    "Fragment", "Layout", "annotate_consumer_reg_alloc", "annotate_layout",
-    "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "assume",
+    "Fragment", "Layout", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio",
+    "annotate_layout", "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc", "assume",
     "disable_warp_group_reg_alloc", "evaluate", "fence_proxy_async", "func_attr", "import_source",
     "no_set_max_nreg", "pdl_sync", "pdl_trigger", "set_max_nreg", "use_swizzle",
 ]  # fmt: skip
@@ -61,7 +61,7 @@ def _ignored(*args: Any, **kwargs: Any) -> None:
 
 annotate_consumer_reg_alloc = annotate_producer_reg_dealloc = annotate_min_blocks_per_sm = _ignored
 disable_warp_group_reg_alloc = set_max_nreg = no_set_max_nreg = _ignored
-fence_proxy_async = pdl_sync = pdl_trigger = func_attr = _ignored
+fence_proxy_async = pdl_sync = pdl_trigger = annotate_l2_hit_ratio = func_attr = _ignored
 # An operation with an effect is recorded when it is called, and foreign source can be reached only
 # through `call_extern`, which is refused.
 evaluate = import_source = _ignored

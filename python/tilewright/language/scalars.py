@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,75 +13,98 @@ from tilewright.capture.errors import error
 from tilewright.capture.values import Expr, Operation, apply, build, lift, settle
 
 __all__ = [
-    "And", "Cast", "Not", "Or", "Select", "abs", "bitwise_and", "bitwise_not", "bitwise_or",
+    "And", "Cast", "Not", "Or", "Select", "__cos", "__exp", "__exp10", "__log", "__log10", "__log2",
+    "__sin", "__tan", "abs", "all", "any", "bitwise_and", "bitwise_not", "bitwise_or",
     "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "copysign", "cos", "erf", "exp",
-    "exp2", "fabs", "floor", "floordiv", "floormod", "if_then_else", "index_to_coordinates",
-    "infinity", "isfinite", "isinf", "isnan", "likely", "log", "log1p", "log2", "max", "max_value",
-    "min", "min_value", "popcount", "pow", "reinterpret", "round", "rsqrt", "shift_left",
-    "shift_right", "sigmoid", "sin", "sqrt", "tanh", "trunc", "truncdiv", "truncmod",
+    "exp10", "exp2", "fabs", "floor", "floordiv", "floormod", "fmod", "if_then_else",
+    "index_to_coordinates", "infinity", "isfinite", "isinf", "isnan", "likely", "log", "log10",
+    "log1p", "log2", "max", "max_value", "min", "min_value", "nearbyint", "popcount", "pow",
+    "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "tan",
+    "tanh", "trunc", "truncdiv", "truncmod",
 ]  # fmt: skip
 
 
-def _function(operation: Operation, arity: int) -> Callable[..., Any]:
+def _function(name: str, operation: Operation, parameters: str = "x") -> Callable[..., Any]:
     """On Python ints alone, an int32 result is a Python int too."""
+    names = parameters.split()
 
-    def function(*operands: Any, dtype: Any = None) -> Any:
-        if len(operands) != arity:
-            raise error(f"this function takes {arity} operands, but was given {len(operands)}")
+    def function(*operands: Any, dtype: Any = None, span: Any = None, **named: Any) -> Any:
+        rest = names[len(operands) :]
+        if len(operands) > len(names) or named.keys() != set(rest):
+            given = ", ".join([f"{len(operands)} by position", *named])
+            raise error(f"`T.{name}` takes ({', '.join(names)}), but was given {given}")
+        operands += tuple(named[each] for each in rest)
         result = apply(operation, *operands)
-        return result if any(isinstance(x, Expr) for x in operands) else settle(result.native)
+        typed = builtins.any(isinstance(x, Expr) for x in operands)
+        return result if typed else settle(result.native)
 
+    function.__name__ = function.__qualname__ = name
     return function
 
 
-def _folding(operation: Operation) -> Callable[..., Any]:
-    pair = _function(operation, 2)
-    return lambda first, *rest: functools.reduce(pair, rest, first)
+def _folding(name: str, operation: Operation) -> Callable[..., Any]:
+    """Takes one operand or more."""
+    pair = _function(name, operation, "a b")
+
+    def function(*operands: Any, **named: Any) -> Any:
+        if named or not operands:
+            return pair(*operands, **named)
+        return functools.reduce(pair, operands)
+
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
-ceildiv = cdiv = _function(_core.ceil_div, 2)
-floordiv = _function(values.floor_divide, 2)
-floormod = _function(_core.modulo, 2)
-truncdiv = _function(_core.trunc_div, 2)
-truncmod = _function(_core.trunc_mod, 2)
-shift_left = _function(_core.shift_left, 2)
-shift_right = _function(_core.shift_right, 2)
-bitwise_and = _function(_core.bit_and, 2)
-bitwise_or = _function(_core.bit_or, 2)
-bitwise_xor = _function(_core.bit_xor, 2)
-bitwise_not = _function(_core.bit_not, 1)
-popcount = _function(_core.popcount, 1)
+ceildiv = cdiv = _function("ceildiv", _core.ceil_div, "lhs rhs")
+floordiv = _function("floordiv", values.floor_divide, "a b")
+floormod = _function("floormod", _core.modulo, "a b")
+truncdiv = _function("truncdiv", _core.trunc_div, "a b")
+truncmod = _function("truncmod", _core.trunc_mod, "a b")
+fmod = _function("fmod", _core.fmod, "x y")
+shift_left = _function("shift_left", _core.shift_left, "x y")
+shift_right = _function("shift_right", _core.shift_right, "x y")
+bitwise_and = _function("bitwise_and", _core.bit_and, "x y")
+bitwise_or = _function("bitwise_or", _core.bit_or, "x y")
+bitwise_xor = _function("bitwise_xor", _core.bit_xor, "x y")
+bitwise_not = _function("bitwise_not", _core.bit_not)
+popcount = _function("popcount", _core.popcount)
 
-And = _folding(_core.logical_and)
-Or = _folding(_core.logical_or)
-Not = _function(_core.logical_not, 1)
-if_then_else = Select = _function(_core.select, 3)
-min = _folding(_core.min)
-max = _folding(_core.max)
-clamp = _function(_core.clamp, 3)
-abs = fabs = _function(_core.abs, 1)
+And = _folding("And", _core.logical_and)
+Or = _folding("Or", _core.logical_or)
+all = _folding("all", _core.logical_and)
+any = _folding("any", _core.logical_or)
+Not = _function("Not", _core.logical_not, "a")
+if_then_else = _function("if_then_else", _core.select, "cond t f")
+Select = _function("Select", _core.select, "condition true_value false_value")
+min = _folding("min", _core.min)
+max = _folding("max", _core.max)
+clamp = _function("clamp", _core.clamp, "dst min_val max_val")
+abs = fabs = _function("abs", _core.abs)
 
-exp = _function(_core.exp, 1)
-exp2 = _function(_core.exp2, 1)
-log = _function(_core.log, 1)
-log2 = _function(_core.log2, 1)
-log1p = _function(_core.log1p, 1)
-sqrt = _function(_core.sqrt, 1)
-rsqrt = _function(_core.rsqrt, 1)
-sigmoid = _function(_core.sigmoid, 1)
-tanh = _function(_core.tanh, 1)
-sin = _function(_core.sin, 1)
-cos = _function(_core.cos, 1)
-erf = _function(_core.erf, 1)
-pow = _function(_core.pow, 2)
-floor = _function(_core.floor, 1)
-ceil = _function(_core.ceil, 1)
-trunc = _function(_core.trunc, 1)
-round = _function(_core.round, 1)
-copysign = _function(_core.copysign, 2)
-isnan = _function(_core.is_nan, 1)
-isinf = _function(_core.is_inf, 1)
-isfinite = _function(_core.is_finite, 1)
+exp = __exp = _function("exp", _core.exp)
+exp2 = _function("exp2", _core.exp2)
+exp10 = __exp10 = _function("exp10", _core.exp10)
+log = __log = _function("log", _core.log)
+log2 = __log2 = _function("log2", _core.log2)
+log10 = __log10 = _function("log10", _core.log10)
+log1p = _function("log1p", _core.log1p)
+sqrt = _function("sqrt", _core.sqrt)
+rsqrt = _function("rsqrt", _core.rsqrt)
+sigmoid = _function("sigmoid", _core.sigmoid)
+tanh = _function("tanh", _core.tanh)
+sin = __sin = _function("sin", _core.sin)
+cos = __cos = _function("cos", _core.cos)
+tan = __tan = _function("tan", _core.tan)
+erf = _function("erf", _core.erf)
+pow = _function("pow", _core.pow, "x y")
+floor = _function("floor", _core.floor)
+ceil = _function("ceil", _core.ceil)
+trunc = _function("trunc", _core.trunc)
+round = nearbyint = _function("round", _core.round)
+copysign = _function("copysign", _core.copysign, "x1 x2")
+isnan = _function("isnan", _core.is_nan)
+isinf = _function("isinf", _core.is_inf)
+isfinite = _function("isfinite", _core.is_finite)
 
 
 def cast(value: Any, dtype: Any) -> Expr:

@@ -11,7 +11,7 @@ from tilewright.capture.buffers import Buffer, Variable, view
 from tilewright.capture.errors import error, here
 from tilewright.capture.parameters import Tensor
 from tilewright.capture.trace import builder, current
-from tilewright.capture.values import Expr, lift, lift_all
+from tilewright.capture.values import build, lift, lift_all
 
 __all__ = [
     "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var",
@@ -32,13 +32,17 @@ def _one_or_several(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def _names(text: str) -> list[str]:
-    return re.findall(r"[^,\s]+", text)
+def _names(text: Any) -> list[str]:
+    if isinstance(text, str) and (names := re.findall(r"[^,\s]+", text)):
+        return names
+    hint = "a constant of a given type is written as in `T.float32(2)`"
+    raise error(f'expected the names of sizes, such as "m, n", but got {text!r}', hint)
 
 
 def dynamic(name: str, dtype: Any = "int32") -> Any:
     """A size that each call binds from its tensors. `"m, n"` gives two."""
-    return _one_or_several([Expr(_core.dynamic_size(n, dtypes.dtype(dtype))) for n in _names(name)])
+    kind = dtypes.dtype(dtype)
+    return _one_or_several([build(_core.dynamic_size, each, kind) for each in _names(name)])
 
 
 symbolic = dynamic

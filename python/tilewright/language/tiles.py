@@ -124,6 +124,7 @@ def _reduction(kind: str) -> Callable[..., None]:
     def reduction(buffer: Any, out: Any, *args: Any, **kwargs: Any) -> None:
         reduce(buffer, out, kind, *args, **kwargs)
 
+    reduction.__name__ = reduction.__qualname__ = f"reduce_{kind}"
     return reduction
 
 
@@ -169,6 +170,7 @@ def _atomic(kind: _core.Intrinsic) -> Callable[..., Any]:
             trace.builder.atomic_fill(kind, operand(dst), lift(value), order, here())
         return None
 
+    atomic.__name__ = atomic.__qualname__ = kind.name.lower()
     return atomic
 
 
