@@ -15,7 +15,7 @@ PYTHON := .venv/bin/python
 CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: run test test-full test-toolchains fuzz plant-bugs lint format carry setup build module fuzzer
+.PHONY: run test test-full test-toolchains test-sweeps fuzz plant-bugs lint format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -24,7 +24,10 @@ test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-full: test test-toolchains fuzz
+test-full: test test-toolchains fuzz test-sweeps
+
+test-sweeps: build
+	$(PYTHON) -m pytest -q -n $(JOBS) --full -m full
 
 fuzz: fuzzer
 	build/$(PRESET)/tilewright_fuzz --seed $(SEED) --programs $(PROGRAMS) --jobs $(JOBS) \

@@ -1,5 +1,7 @@
 #include "support/files.h"
 
+#include <sys/resource.h>
+
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -21,7 +23,13 @@ std::optional<std::string> read_file(const std::string& path) {
   return content;
 }
 
+bool may_write_file_of(size_t bytes) {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur;
+}
+
 bool write_file_atomically(const std::string& path, std::string_view content) {
+  if (!may_write_file_of(content.size())) return false;
   std::error_code error;
   fs::create_directories(fs::path(path).parent_path(), error);
 

@@ -10,6 +10,10 @@ namespace tilewright {
 /// Nothing if the file cannot be read.
 std::optional<std::string> read_file(const std::string& path);
 
+/// Whether the process's limit on the size of files allows it. A write past that limit raises a
+/// signal that ends the process.
+bool may_write_file_of(size_t bytes);
+
 /// Creates or replaces a file, and the folders above it. Whoever reads it meanwhile sees the old
 /// content or the new, never a part. Returns whether it succeeded.
 bool write_file_atomically(const std::string& path, std::string_view content);

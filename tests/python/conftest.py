@@ -11,6 +11,16 @@ ARCHITECTURES = ("sm_90a", "sm_80")
 HAS_GPU = _core.gpu_count() > 0 and torch.cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
 def runnable_targets():
     yield from (f"sim:{architecture}" for architecture in ARCHITECTURES)
     if HAS_GPU:
