@@ -1,5 +1,7 @@
 #include "passes/converge.h"
 
+#include <utility>
+
 namespace tilewright {
 namespace {
 
@@ -10,11 +12,18 @@ class Converger {
 
   Block run(const Block& block, const Expr& active) {
     Block result;
-    for (const Stmt& stmt : block) append(result, run(stmt, active));
+    for (const Stmt& stmt : block)
+      append(result, run(stmt, jumps_ ? active && !jumps_->skips : active));
     return result;
   }
 
  private:
+  /// Variables that stand for `continue` and `break`, since no thread may really jump.
+  struct Jumps {
+    Expr skips;  ///< The rest of this trip.
+    Expr has_left;
+  };
+
   static Expr variable(const char* name, Type type, Block& into, const Loc& loc) {
     const Buffer buffer = make_scratch(name, type, Scope::Local, {1}, loc);
     into.emplace_back(Allocate{buffer}, loc);
@@ -40,15 +49,24 @@ class Converger {
 
   Block repeat(const Expr& active, const Block& first, const Block& body, const Block& last,
                const Loc& loc) {
+    Block result;
     Block trip;
-    const Expr more = bind(make_var("more", boolean), active, trip, loc);
+    std::optional<Jumps> own;
+    if (jumps_out(body))
+      own = {variable("skips", boolean, trip, loc), variable("has_left", boolean, result, loc)};
+    const Expr more =
+        bind(make_var("more", boolean), own ? active && !own->has_left : active, trip, loc);
     const Expr any = make_var("any", boolean);
     trip.push_back(make_call(Intrinsic::BarrierAny, {barrier_[0], barrier_[1], more}, loc, any));
     trip.emplace_back(If{!any, {{Jump{true}, loc}}}, loc);
     append(trip, first);
+    const std::optional<Jumps> outer = std::exchange(jumps_, own);
     append(trip, run(body, more));
-    append(trip, last);
-    return {{While{true, std::move(trip)}, loc}};
+    jumps_ = outer;
+    const Expr stays = own ? more && !own->has_left : more;
+    trip.emplace_back(If{stays, last}, loc);
+    result.emplace_back(While{true, std::move(trip)}, loc);
+    return result;
   }
 
   Block run(const Stmt& stmt, const Expr& active) {
@@ -81,9 +99,12 @@ class Converger {
       // A thread that has left the loop must not come back when the condition turns true again.
       const Expr going = variable("going", boolean, result, loc);
       result.push_back(make_store(going, active && open->condition, loc));
-      append(result, repeat(going, {}, open->body,
-                            {make_store(going, going && open->condition, loc)}, loc));
-    } else if (stmt.as<Jump>() != nullptr) {
+      append(result, repeat(going, {}, open->body, {make_store(going, open->condition, loc)}, loc));
+    } else if (const auto* jump = stmt.as<Jump>(); jump != nullptr && jumps_) {
+      Block marks{make_store(jumps_->skips, true, loc)};
+      if (jump->leaves) marks.push_back(make_store(jumps_->has_left, true, loc));
+      result.emplace_back(If{active, std::move(marks)}, loc);
+    } else if (jump != nullptr) {
       throw CompileError(loc,
                          "threads exchange data through shared memory in this loop, but do not all "
                          "leave it together")
@@ -97,6 +118,7 @@ class Converger {
   const Expr& thread_;
   const std::vector<Expr>& barrier_;
   Dependence& varying_;
+  std::optional<Jumps> jumps_;  ///< Of the innermost loop, if it has any.
 };
 
 }  // namespace

@@ -95,6 +95,29 @@ TEST_P(ProgramOrder, ChainedGemmsTakeTheirLoadsInAnyOrderAndNumberOfStages) {
   }
 }
 
+TEST_P(ProgramOrder, ThreadsThatExchangeInALoopMayJumpOutOfItApart) {
+  const auto result = run([](const Tensor& /*in*/, const Tensor& out) {
+    const Expr t = thread_index();
+    const Tile cells = shared("cells", i32, {128});
+    cells(t) = t;
+    for (Expr trip : serial(4)) {
+      const Expr seen = let("seen", cells((t + 33) % 128));
+      for (Taken _ : when(t % 5 == trip)) break_loop();
+      for (Taken _ : when(t % 3 == trip)) continue_loop();
+      cells(t) += seen;
+    }
+    out(t, 0) = cells(127 - t);
+  });
+  std::vector<int> cells(128);
+  std::iota(cells.begin(), cells.end(), 0);
+  for (int trip = 0; trip < 4; ++trip) {
+    const std::vector<int> seen = cells;
+    for (int t = 0; t < 128; ++t)
+      cells[t] += t % 5 > trip && t % 3 != trip ? seen[(t + 33) % 128] : 0;
+  }
+  for (int t = 0; t < 128; ++t) ASSERT_EQ(result[t * 64], cells[127 - t]) << t;
+}
+
 TEST_P(ProgramOrder, ARoleMaySpinOnALaterOne) {
   const auto result = run([](const Tensor& /*in*/, const Tensor& out) {
     const Tile flag = shared("flag", i32, {1});

@@ -59,13 +59,19 @@ Expr Generator::exchange_among_some(const Expr& value) {
   const Expr own = make_load(cells, {rank()});
   builder_.store(own, value, {});
   const int some = random_.between(2, threads_);
-  switch (random_.between(0, 3)) {
+  const int form = random_.between(0, 3);
+  switch (form) {
     case 0: builder_.open_if(rank() < some, {}); break;
     case 1: builder_.open_if(value > 0, {}); break;
     case 2: open_while(value + 1); break;
     default: builder_.open_loop(0, rank() % 3, 1, LoopKind::Serial, 0, {});
   }
   const Expr seen = builder_.bind("seen", make_load(cells, {(rank() + 33) % some}), {});
+  if (form >= 2 && random_.percent(40)) {
+    builder_.open_if(random_.pick({seen > 0, rank() % 4 == 1}), {});
+    builder_.jump(random_.percent(50), {});
+    builder_.close();
+  }
   builder_.store(own, fold_back(seen * 2 + value), {});
   if (random_.percent(30)) {
     const Region row = output(i32, {threads_});
