@@ -35,9 +35,9 @@ def reference(a, b):
     return (a.float() @ b.float().T).bfloat16()
 
 
-def main():
+def main(shapes=((256, 256, 128), (200, 328, 136), (65, 9, 17))):
     kernel = matmul()
-    for M, N, K in [(256, 256, 128), (200, 328, 136), (65, 9, 17)]:
+    for M, N, K in shapes:
         a = torch.randn(M, K, dtype=torch.bfloat16, device="cuda")
         b = torch.randn(N, K, dtype=torch.bfloat16, device="cuda")
         torch.testing.assert_close(kernel(a, b), reference(a, b), rtol=1e-2, atol=1e-2)

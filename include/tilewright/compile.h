@@ -35,6 +35,12 @@ struct CompileReport {
   double backend_ms = 0;   ///< NVRTC or the disk cache; or the simulator's translation.
 };
 
+/// What became of each line of a kernel, and of its registers and shared memory.
+struct Explanation {
+  std::string text;
+  std::string html;  ///< A page that needs no other file.
+};
+
 /// A kernel that is ready to run. Copies share their code, and any thread may launch them.
 ///
 /// The code assumes what is usual, such as aligned tensors. A call that breaks an assumption
@@ -48,6 +54,10 @@ class CompiledKernel {
   void launch(std::initializer_list<Argument> arguments, const LaunchOptions& options = {}) const {
     launch(std::span(arguments.begin(), arguments.size()), options);
   }
+
+  /// Needs no GPU. Memory traffic is counted by the simulator, on copies of the arguments; if there
+  /// are none, on tensors of zeros.
+  Explanation explain(std::span<const Argument> arguments = {}) const;
 
   /// Where its tensors must be.
   DeviceId::Kind device_kind() const;

@@ -66,8 +66,16 @@ struct ArgumentError : Annotated<ArgumentError> {
 };
 
 /// The simulator found a fault in a running kernel.
-struct CheckError : Annotated<CheckError> {
-  using Annotated::Annotated;
+class CheckError : public Annotated<CheckError> {
+ public:
+  CheckError(const char* kind, const Loc& loc, std::string_view message)
+      : Annotated(loc, message), kind_(kind) {}
+
+  /// As `TILEWRIGHT_CHECK` names it: `race`, `bounds`, `deadlock`...
+  const char* kind() const { return kind_; }
+
+ private:
+  const char* kind_;
 };
 
 /// A slower form that the compiler had to choose, and why.

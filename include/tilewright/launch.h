@@ -53,6 +53,8 @@ struct LaunchOptions {
   Caller* caller = nullptr;
   /// By default the tensors' device; or, if there are none, the target's first.
   std::optional<DeviceId> device;
+  /// On the simulator, the seed of a random schedule. With 0, `TILEWRIGHT_SCHEDULE` may give one.
+  uint64_t schedule = 0;
 };
 
 }  // namespace tilewright

@@ -3,6 +3,8 @@
 #include <memory_resource>
 
 #include "call.h"
+#include "driver/mutants.h"
+#include "driver/target.h"
 #include "support/check.h"
 #include "tilewright/compile.h"
 
@@ -24,20 +26,45 @@ class Launcher {
                                              program_.name, input_names()));
   }
 
+  nb::tuple explain(const CompiledKernel& code, const nb::args& given) const {
+    Call call(program_.parameters);
+    const Arguments arguments = given.size() == 0 ? Arguments() : import(given, call);
+    Explanation explanation;
+    call.run_blocking([&] { explanation = code.explain(arguments); });
+    return nb::make_tuple(nb::bytes(explanation.text.data(), explanation.text.size()),
+                          nb::bytes(explanation.html.data(), explanation.html.size()));
+  }
+
+  nb::list mutants(const std::string& target, const nb::args& given) const {
+    Call call(program_.parameters);
+    nb::list all;
+    for (const Mutant& mutant :
+         try_mutants(program_, Target::choose(target).gpu, import(given, call)))
+      all.append(nb::make_tuple(mutant.loc.line, mutant.removed, mutant.finding));
+    return all;
+  }
+
  private:
-  nb::object launch(nb::handle self, const nb::args& given) {
+  using Arguments = std::pmr::vector<Argument>;
+
+  Arguments import(const nb::args& given, Call& call,
+                   std::pmr::memory_resource* memory = std::pmr::get_default_resource()) const {
     const std::vector<Parameter>& parameters = program_.parameters;
     if (given.size() + outputs_.size() != parameters.size()) refuse_count(given.size());
-
-    std::array<std::byte, 32 * sizeof(Argument)> room;
-    std::pmr::monotonic_buffer_resource stack(room.data(), room.size());
-    std::pmr::vector<Argument> arguments(&stack);
+    Arguments arguments(memory);
     arguments.reserve(parameters.size());
-    Call call(parameters);
     auto next = given.begin();
     for (const Parameter& parameter : parameters) {
       arguments.push_back(parameter.output ? NewTensor{} : call.import(parameter, *next++));
     }
+    return arguments;
+  }
+
+  nb::object launch(nb::handle self, const nb::args& given) {
+    std::array<std::byte, 32 * sizeof(Argument)> room;
+    std::pmr::monotonic_buffer_resource stack(room.data(), room.size());
+    Call call(program_.parameters);
+    const Arguments arguments = import(given, call, &stack);
 
     if (!call.device()) call.set_device(default_device(self));
     const CompiledKernel& code = compiled_for(self, call.device()->kind);
@@ -115,6 +142,8 @@ void bind_launcher(nb::module_& module) {
 
   nb::class_<Launcher>(module, "Launcher")
       .def(nb::init<Program, std::vector<int>>())
+      .def("_explain", &Launcher::explain)
+      .def("_mutants", &Launcher::mutants)
       .def("__call__", &Launcher::call)
       .def("__call__", &Launcher::refuse_keywords);
 

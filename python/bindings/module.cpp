@@ -16,7 +16,17 @@ void bind_errors(nb::module_& module) {
   const nb::object error = bind_error<Error>(module, "Error", PyExc_RuntimeError);
   bind_error<CompileError>(module, "CompileError", error);
   bind_error<ArgumentError>(module, "ArgumentError", error);
-  bind_error<CheckError>(module, "CheckError", error);
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const CheckError& finding) {
+          const nb::object raised = nb::handle(static_cast<PyObject*>(type))(finding.what());
+          raised.attr("kind") = finding.kind();
+          PyErr_SetObject(static_cast<PyObject*>(type), raised.ptr());
+        }
+      },
+      bind_error<CheckError>(module, "CheckError", error).ptr());
 
   nb::class_<Loc>(module, "Loc")
       .def(

@@ -11,6 +11,7 @@ from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error
 from tilewright.capture.functions import PrimFunc
 from tilewright.capture.values import describe
+from tilewright.explanation import Explanation
 from tilewright.options import to_options
 from tilewright.profiler import Profiler, TensorSupplyType
 
@@ -56,6 +57,14 @@ class JITKernel(_core.Launcher):
     def remarks(self) -> list[str]:
         """The slower forms that the compiler had to choose, each with its line."""
         return self.report.remarks
+
+    def explain(self, *arguments: Any) -> Explanation:
+        """What became of each line, and of registers and shared memory. It needs no GPU.
+
+        The simulator counts memory traffic on copies of the arguments, or without any, on zeros.
+        """
+        text, html = self._explain(self._code, *arguments)
+        return Explanation(text.decode(errors="replace"), html.decode(errors="replace"))
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self.report.source

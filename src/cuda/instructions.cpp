@@ -81,6 +81,9 @@ class CallPrinter {
       case Intrinsic::PinRegisters:
         return format("{}<{}>({})", prelude_.use("pin"), constant(args_[1]),
                       values_.pointer(args_[0]));
+      case Intrinsic::ClaimElement:
+      case Intrinsic::ReportIndex:
+      case Intrinsic::EndClaims: return "";
       case Intrinsic::Assume:
       case Intrinsic::SyncThreads:
       case Intrinsic::GemmWait: break;

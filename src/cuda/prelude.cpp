@@ -50,6 +50,10 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   const float cut = __double2float_rz(x);
   return cut == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
 })"},
+    {"int_to_odd", R"(DEVICE float int_to_odd(int x) {
+  const float cut = __int2float_rz(x);
+  return __float2int_rz(cut) == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
+})"},
     {"narrow", R"(template <int SIGN, int FRACTION, int BIAS, u32 MOST> DEVICE u8 narrow(float x) {
   const u32 bits = __float_as_uint(x), size = bits & 0x7fffffff, cut = 23 - FRACTION;
   if (size > 0x7f800000) return (1u << SIGN) - 1;

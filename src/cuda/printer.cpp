@@ -117,7 +117,7 @@ class KernelPrinter {
   }
   void print(const Call& s) {
     const std::string text = print_call(s, values_, prelude_, maps_);
-    s.result.defined() ? bind(s.result, text) : line(text + ";");
+    if (!text.empty()) s.result.defined() ? bind(s.result, text) : line(text + ";");
   }
   void print(const If& s) {
     nest(format("if ({})", values_(s.condition)), s.then_body, s.else_body.empty());

@@ -260,7 +260,7 @@ std::string Values::conversion(Type to, const Expr& value) {
   if (to.is_float() && !is_native_float(to)) {
     // A value that `float` cannot hold must still be rounded only once.
     if (from != f32 && from != tf32 && from.bits >= 32)
-      text = format("{}({})", prelude_.use("round_to_odd"), text);
+      text = format("{}({})", prelude_.use(from == i32 ? "int_to_odd" : "round_to_odd"), text);
     return format("{}({})", prelude_.use("to_" + to.name()), text);
   }
   if (from.is_float() && to.is_integer()) {

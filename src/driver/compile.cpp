@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "driver/account.h"
 #include "driver/variant.h"
 
 namespace tilewright {
@@ -10,7 +11,11 @@ namespace tilewright {
 class CompiledKernel::Variants {
  public:
   Variants(const Program& program, const CompileOptions& options)
-      : program_(program), toolchain_(options), signature_(program), usual_(build(0)) {}
+      : program_(program),
+        library_folders_(options.library_folders),
+        toolchain_(options),
+        signature_(program),
+        usual_(build(0)) {}
 
   DeviceId::Kind device_kind() const {
     return toolchain_.target.simulated ? DeviceId::Host : DeviceId::Cuda;
@@ -24,6 +29,10 @@ class CompiledKernel::Variants {
     if (failed != 0 && signature_.launches_nothing(call)) return;
     const Variant& variant = failed == 0 ? usual_ : without(failed, options.caller);
     run(variant.plan, *variant.module, Device::get(call.device), call, options, arena);
+  }
+
+  Account account(std::span<const Argument> arguments) const {
+    return give_account(program_, arguments, toolchain_, library_folders_);
   }
 
  private:
@@ -51,6 +60,7 @@ class CompiledKernel::Variants {
   }
 
   const Program program_;
+  const std::vector<std::string> library_folders_;
   const Toolchain toolchain_;
   const Signature signature_;
   const Variant usual_;
@@ -62,6 +72,11 @@ class CompiledKernel::Variants {
 void CompiledKernel::launch(std::span<const Argument> arguments,
                             const LaunchOptions& options) const {
   variants_->launch(arguments, options);
+}
+
+Explanation CompiledKernel::explain(std::span<const Argument> arguments) const {
+  const Account account = variants_->account(arguments);
+  return {to_text(account), to_html(account)};
 }
 
 DeviceId::Kind CompiledKernel::device_kind() const { return variants_->device_kind(); }

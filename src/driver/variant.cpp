@@ -93,6 +93,7 @@ Program lower(const Program& program, const std::vector<bool>& failed_guards, co
   LowerOptions options{.gpu = target.gpu,
                        .failed_guards = failed_guards,
                        .portable_math = target.simulated,
+                       .audits = target.simulated,
                        .verify = target.simulated};
   std::string last;
   if (dump.wanted()) {

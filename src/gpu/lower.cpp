@@ -8,6 +8,7 @@
 #include "gpu/shared_memory.h"
 #include "gpu/sink_waits.h"
 #include "gpu/vectorize.h"
+#include "gpu/widen_block.h"
 #include "ir/verify.h"
 #include "passes/addresses.h"
 #include "passes/arithmetic.h"
@@ -105,20 +106,21 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
 
   const bool stages_epilogues = thrift.stage_epilogues && context.gpu.is_hopper() &&
                                 context.options.tma && contains<Gemm>(body);
-  const bool has_producer = wants_producer(body, find_streams(body, context), context);
+  const bool has_producer =
+      wants_producer(body, find_streams(body, Loader::Producer, context), context);
   order_tiles(kernel, has_producer && contains<Gemm>(body), context);
   context.top = entry_of(kernel, of_arguments);
   done("order_tiles");
   int64_t spare_registers = -1;
   if (has_producer) {
-    spare_registers = specialize_warps(kernel, find_streams(body, context),
+    spare_registers = specialize_warps(kernel, find_streams(body, Loader::Producer, context),
                                        stages_epilogues ? 128 * kernel.threads : 0, context);
     context.top = entry_of(kernel, of_arguments);
     done("specialize_warps");
-  } else {
-    then("rotate_pipelines", rotate_pipelines(body, find_streams(body, context), context));
   }
+  then("rotate_pipelines", rotate_pipelines(body, context));
   then("infer_layouts", infer_layouts(remove_dead_code(body), context, layouts));
+  if (options.observe_layouts) options.observe_layouts(kernel, layouts);
   if (spare_registers >= 0) then("overlap_gemms", overlap_gemms(body, context));
   then("sink_waits", sink_waits(body));
 
@@ -133,8 +135,9 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   return kernel;
 }
 
-Launch lower_kernel(const Launch& tiled, Context context, const Facts& of_arguments,
+Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
                     const LowerOptions& options) {
+  widen_block(tiled, context);
   context.warp = tiled.warp;
   context.threads = tiled.threads;
   context.written = effects(tiled.body).writes;
@@ -168,6 +171,7 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   Program lowered = program;
   Context context{.gpu = options.gpu,
                   .options = program.options,
+                  .audits = options.audits,
                   .remarks = &lowered.remarks,
                   .choices = &lowered.choices};
   Facts of_arguments;

@@ -3,8 +3,7 @@
 
 #include <functional>
 
-#include "ir/program.h"
-#include "target/gpu.h"
+#include "passes/context.h"
 
 namespace tilewright {
 
@@ -14,9 +13,13 @@ struct LowerOptions {
   std::vector<bool> failed_guards;
   /// Write exp, log and their kin in plain arithmetic, which gives the same bits on every target.
   bool portable_math = false;
+  /// Add the statements of `passes/audit.h`, for the simulator.
+  bool audits = false;
   bool verify = false;  ///< Check the IR after every pass.
   /// Called with the kernel after each pass.
   std::function<void(std::string_view pass, const Launch& kernel)> observe;
+  /// Called once the layouts are settled, and again if lowering has to start over.
+  std::function<void(const Launch& kernel, const FragmentLayouts& layouts)> observe_layouts;
 };
 
 /// The result has the same signature, and holds no collective operation and no fragment. Every

@@ -1,5 +1,6 @@
 #include "gpu/lowering.h"
 #include "gpu/tma.h"
+#include "passes/audit.h"
 #include "passes/ownership.h"
 #include "support/check.h"
 
@@ -26,8 +27,7 @@ Block once_among_replicas(const Block& body, const Expr& is_first) {
 }
 
 /// Threads take turns along the flat index. This needs no constant extent.
-Block run_strided(const Parallel& loop, const Place& place, const Loc& loc) {
-  const Grain grain = grain_of(loop);
+Block run_strided(const Parallel& loop, const Grain& grain, const Place& place, const Loc& loc) {
   int64_t vector = grain.axis + 1 == std::ssize(loop.vars) ? std::max<int64_t>(grain.vector, 1) : 1;
   while (!place.facts.proves_multiple(loop.extents.back(), vector)) vector /= 2;
   std::vector<Expr> extents = loop.extents;
@@ -46,15 +46,16 @@ Block run_strided(const Parallel& loop, const Place& place, const Loc& loc) {
   std::vector<Binding> bindings;
   for (size_t i = 0; i < index.size(); ++i) bindings.push_back({loop.vars[i], index[i]});
   const Stmt lanes(For{lane, vector, substitute(loop.body, bindings), LoopKind::Vectorized}, loc);
-  const Stmt live(If{position < total, {{Share{{lanes}, position * vector}, loc}}}, loc);
+  const Stmt live(If{position < total, {lanes}}, loc);
   return {{For{step, (total + (place.threads.count - 1)) / place.threads.count, {live}}, loc}};
 }
 
-Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, const Loc& loc) {
+Block run_dealt(const Parallel& loop, const Grain& grain, const Place& place, Lowering& lowering,
+                const Loc& loc) {
   const auto size = product(loop.extents).as_int();
   if (!loop.layout && (!size || *size <= 0 || *size > kMostDealt)) {
     lowering.context().choose(loc, Form::StridedLoop);
-    return run_strided(loop, place, loc);
+    return run_strided(loop, grain, place, loc);
   }
   Layout layout;
   if (loop.layout) {
@@ -62,7 +63,6 @@ Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, co
   } else {
     std::vector<int64_t> extents;
     for (const Expr& extent : loop.extents) extents.push_back(constant(extent));
-    const Grain grain = grain_of(loop);
     layout = deal_layout(extents, place.threads.count, std::max<int64_t>(grain.vector, 1),
                          grain.axis, false);
     std::erase_if(layout.threads, [](const Digit& digit) { return digit.axis == Digit::kReplica; });
@@ -76,6 +76,18 @@ Block run_dealt(const Parallel& loop, const Place& place, Lowering& lowering, co
     takes_part = takes_part && layout.is_first_replica(place.rank());
   }
   return {{If{takes_part, run_slots(work, layout, 0, layout.slots(), place, lowering, loc)}, loc}};
+}
+
+/// Each thread audits the iterations that it is about to run.
+Block run_audit(Parallel loop, const Grain& grain, const Place& place, Lowering& lowering,
+                const Loc& loc) {
+  const int number = lowering.next_loop_number();
+  loop.body = audit_loop(loop, number, place.facts);
+  if (loop.body.empty()) return {};
+  Block block = run_dealt(loop, grain, place, lowering, loc);
+  const int warps = (place.threads.end() - 1) / kWarpSize - place.threads.begin / kWarpSize + 1;
+  block.push_back(make_call(Intrinsic::EndClaims, {number, warps}, loc));
+  return block;
 }
 
 /// One thread stores a shared tile, and waits until the tile may change again.
@@ -100,15 +112,10 @@ Block run_slots(const Parallel& loop, const Layout& layout, const Expr& first, i
   const Block body{
       {If{iteration.is_real, substitute(lowering.in_registers(loop.body), iteration.bindings)},
        loc}};
-  const Expr number =
-      substitute(substitute(flatten(loop.vars, loop.extents), iteration.bindings), {{lane, 0}});
   const Stmt lanes(For{lane, vector, body, LoopKind::Vectorized}, loc);
   const bool unrolls = loop.layout || count / vector <= kMostUnrolledSteps;
-  return {{For{step,
-               count / vector,
-               {{Share{{lanes}, number}, loc}},
-               unrolls ? LoopKind::Unrolled : LoopKind::Serial},
-           loc}};
+  return {
+      {For{step, count / vector, {lanes}, unrolls ? LoopKind::Unrolled : LoopKind::Serial}, loc}};
 }
 
 Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
@@ -130,9 +137,11 @@ Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
       return {{Share{store_by_tma(*copy, place, lowering, loc)}, loc}};
     }
   }
-  return {
-      {Share{run_dealt(loop, place, lowering, loc), {}, loop.completion == Completion::CopyGroup},
-       loc}};
+  remark_on_plain_races(loop, context);
+  const Grain grain = grain_of(loop);
+  Block share = context.audits ? run_audit(loop, grain, place, lowering, loc) : Block{};
+  append(share, run_dealt(loop, grain, place, lowering, loc));
+  return {{Share{std::move(share), loop.completion == Completion::CopyGroup}, loc}};
 }
 
 }  // namespace tilewright

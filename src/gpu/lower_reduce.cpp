@@ -6,12 +6,16 @@
 namespace tilewright {
 namespace {
 
+constexpr int64_t kMostExchangedBytes = 16384;
+
 /// How the threads along the reduced axis divide between shuffles and shared memory.
 struct Exchange {
   std::vector<int> distances;  ///< Between the lanes that swap.
   Expr part = 0;               ///< Which of `parts` groups of lanes this thread is in.
   int64_t parts = 1;
   Expr leads = true;  ///< Whether it is the first of its group.
+  Expr owner = 0;     ///< Which of `owners` sets of results it has.
+  int64_t owners = 1;
 };
 
 Exchange plan_exchange(const Layout& layout, int axis, const Place& place) {
@@ -28,6 +32,9 @@ Exchange plan_exchange(const Layout& layout, int axis, const Place& place) {
       }
       exchange.part = exchange.part + place.rank() / weight % extent * exchange.parts;
       exchange.parts *= extent;
+    } else if (digit.axis != Digit::kReplica) {
+      exchange.owner = exchange.owner + place.rank() / weight % extent * exchange.owners;
+      exchange.owners *= extent;
     }
     weight *= extent;
   }
@@ -66,27 +73,34 @@ Block lower_reduce(const Reduce& reduce, const Place& place, Lowering& lowering,
   if (exchange.parts == 1) return {{Share{std::move(local)}, loc}};
 
   lowering.context().choose(loc, Form::SharedReduction);
+  const int64_t row_bytes = exchange.parts * exchange.owners * totals->type.bytes();
+  int64_t rows = std::clamp<int64_t>(kMostExchangedBytes / row_bytes, 1, to.slots());
+  while (to.slots() % rows != 0) --rows;
   const Buffer parts = make_scratch(reduce.result->name + "s", totals->type, Scope::Shared,
-                                    {reduce.result->elements(), exchange.parts}, loc);
-  const std::vector<Expr> at = to.coordinates(place.rank(), slot);
-  const Expr element = flatten(at, reduce.result->shape);
-  const Expr is_real = takes_part && to.is_real(at);
-  const Expr writes = is_real && exchange.leads && from.is_first_replica(place.rank());
-  const Stmt publish = each(
-      to,
-      {{If{writes, {make_store(make_address(parts, {element, exchange.part}), total, loc)}}, loc}});
+                                    {rows, exchange.parts, exchange.owners}, loc);
+  const Expr round = make_var("round");
+  const Expr row = make_var("row");
   const Expr part = make_var("part");
+  const Expr held = make_load(totals, {round * rows + row});
+  const auto each_row = [&](const Expr& condition, Block body) {
+    const Stmt loop(For{row, rows, std::move(body), LoopKind::Unrolled}, loc);
+    return Stmt(Share{{{If{condition, {loop}}, loc}}}, loc);
+  };
+  const Stmt publish =
+      make_store(make_address(parts, {row, exchange.part, exchange.owner}), held, loc);
   const Stmt join =
-      make_store(total, reduce.combine(total, make_load(parts, {element, part})), loc);
-  const Block gather{make_store(total, reduce.identity(), loc),
+      make_store(held, reduce.combine(held, make_load(parts, {row, part, exchange.owner})), loc);
+  const Block gather{make_store(held, reduce.identity(), loc),
                      {For{part,
                           exchange.parts,
                           {join},
                           exchange.parts <= 32 ? LoopKind::Vectorized : LoopKind::Serial},
                       loc}};
+  const Block one_round{
+      each_row(takes_part && exchange.leads && from.is_first_replica(place.rank()), {publish}),
+      each_row(takes_part, gather)};
   return {{Share{std::move(local)}, loc},
-          {Share{{publish}}, loc},
-          {Share{{each(to, {{If{is_real, gather}, loc}})}}, loc}};
+          {For{round, to.slots() / rows, one_round, LoopKind::Unrolled}, loc}};
 }
 
 }  // namespace tilewright

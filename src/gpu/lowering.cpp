@@ -1,6 +1,7 @@
 #include "gpu/lowering.h"
 
 #include "gpu/tma.h"
+#include "passes/audit.h"
 #include "passes/tile_rewrites.h"
 
 namespace tilewright {
@@ -85,22 +86,25 @@ void lower_collectives(Launch& kernel, const Context& context, const FragmentLay
                        bool stage_epilogues) {
   Lowering lowering(kernel, context, layouts, stage_epilogues);
   const int asked_for = kernel.threads == context.threads ? 0 : context.threads;
-  Block body =
-      rewrite(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
-        const Loc& loc = stmt.loc();
-        if (stmt.as<Parallel>() != nullptr) return lower_parallel(stmt, place, lowering);
-        if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, place, lowering, loc);
-        if (const auto* reduce = stmt.as<Reduce>())
-          return lower_reduce(*reduce, place, lowering, loc);
-        if (is_call(stmt, Intrinsic::GemmWait))
-          return lower_gemm_wait(*stmt.as<Call>(), lowering, loc);
-        if (is_call(stmt, Intrinsic::SyncThreads))
-          return Block{make_call(Intrinsic::Barrier, {0, asked_for}, loc)};
-        const auto* allocate = stmt.as<Allocate>();
-        if (allocate == nullptr || allocate->buffer->scope != Scope::Fragment) return std::nullopt;
-        if (!layouts.contains(allocate->buffer)) return Block{};
-        return Block{{Allocate{lowering.registers(allocate->buffer)}, loc}};
-      });
+  Block body = rewrite(context.audits ? audit_indices(kernel.body, context.top) : kernel.body,
+                       context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
+                         const Loc& loc = stmt.loc();
+                         if (stmt.as<Parallel>() != nullptr)
+                           return lower_parallel(stmt, place, lowering);
+                         if (const auto* gemm = stmt.as<Gemm>())
+                           return lower_gemm(*gemm, place, lowering, loc);
+                         if (const auto* reduce = stmt.as<Reduce>())
+                           return lower_reduce(*reduce, place, lowering, loc);
+                         if (is_call(stmt, Intrinsic::GemmWait))
+                           return lower_gemm_wait(*stmt.as<Call>(), lowering, loc);
+                         if (is_call(stmt, Intrinsic::SyncThreads))
+                           return Block{make_call(Intrinsic::Barrier, {0, asked_for}, loc)};
+                         const auto* allocate = stmt.as<Allocate>();
+                         if (allocate == nullptr || allocate->buffer->scope != Scope::Fragment)
+                           return std::nullopt;
+                         if (!layouts.contains(allocate->buffer)) return Block{};
+                         return Block{{Allocate{lowering.registers(allocate->buffer)}, loc}};
+                       });
   kernel.body = lowering.in_registers(body);
   // Shared memory must outlive the stores that read it.
   if (lowering.has_staging()) {

@@ -27,6 +27,8 @@ class Lowering {
   Buffer staging(Type type, int width_bytes, const Loc& loc);
   bool has_staging() const { return !staging_.empty(); }
 
+  int next_loop_number() { return loops_++; }
+
  private:
   Launch& kernel_;
   const Context& context_;
@@ -35,6 +37,7 @@ class Lowering {
   std::map<Buffer, Buffer> registers_;
   std::set<Buffer> entangled_;
   std::map<int, Buffer> staging_;
+  int loops_ = 0;
 };
 
 // Each gives what a thread at `place` does. Accesses keep their logical indices.

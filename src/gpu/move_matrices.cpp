@@ -94,7 +94,7 @@ std::optional<Block> move_matrices(const Parallel& loop, const Layout& layout, c
                        LoopKind::Vectorized},
                    loc);
   const Stmt move = make_call(loads ? Intrinsic::LoadMatrix : Intrinsic::StoreMatrix,
-                              {make_address(held, {0}), address, matrices, plain ? 0 : 1}, loc);
+                              {make_address(held, {0}), address, matrices, plain ? 0 : 1}, loop.body[0].loc());
   const Block trip{{Allocate{held}, loc}, loads ? move : lanes, loads ? lanes : move};
   return Block{{For{step, count / chunk, trip, LoopKind::Unrolled}, loc}};
 }

@@ -20,8 +20,8 @@ int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int
 bool is_await(const Stmt& stmt);
 bool is_release(const Stmt& stmt);
 
-/// Rotates each pipelined loop, so that a trip starts the asynchronous copies of a later one.
-Block rotate_pipelines(const Block& body, const std::vector<Stream>& streams,
-                       const Context& context);
+/// Rotates each pipelined loop, so that a trip starts the asynchronous copies of a later one. This
+/// takes what a producer has left, and remarks on the loads that still do not run ahead.
+Block rotate_pipelines(const Block& body, const Context& context);
 
 }  // namespace tilewright

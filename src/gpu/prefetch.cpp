@@ -60,7 +60,9 @@ bool has_disjoint_loads(const Episode& episode) {
 
 class StreamFinder {
  public:
-  StreamFinder(const Buffer& buffer, const Dependence& unknown)
+  /// `unknown` gives what the loader cannot foresee in a pipeline, or outside any; null for
+  /// nothing.
+  StreamFinder(const Buffer& buffer, FunctionRef<const Dependence*(const For*)> unknown)
       : buffer_(buffer), unknown_(unknown) {}
 
   std::optional<Stream> run(const Block& body, const Place& top) {
@@ -93,9 +95,10 @@ class StreamFinder {
     return result;
   }
 
-  bool is_load(const Stmt& stmt) const {
+  bool is_load(const Stmt& stmt, const Dependence* unknown) const {
     if (!fills_from_global(stmt, buffer_) || contains<Call>({stmt}) || contains<Jump>({stmt}))
       return false;
+    if (unknown == nullptr) return true;
     // Its own variables are the one thing in it that may differ between threads.
     const Parallel& loop = *stmt.as<Parallel>();
     std::set<const ExprNode*> own;
@@ -106,8 +109,8 @@ class StreamFinder {
       bool found = false;
       for_each_expr(inner, [&](const Expr& e) {
         found = found || any_node(e, [&](const Expr& node) {
-                  if (node->op == Op::Load) return unknown_.of(node->buffer);
-                  return node->op == Op::Var && !own.contains(node.get()) && unknown_.of(node);
+                  if (node->op == Op::Load) return unknown->of(node->buffer);
+                  return node->op == Op::Var && !own.contains(node.get()) && unknown->of(node);
                 });
       });
       return found;
@@ -127,7 +130,7 @@ class StreamFinder {
       const Stmt& stmt = block[i];
       const Effects touched = effects({stmt});
       if (!touched.touches(buffer_)) continue;
-      if (is_load(stmt)) {
+      if (is_load(stmt, unknown_(pipeline))) {
         if (open && open->first_use != 0 && !close()) return false;
         if (!open) open = Episode{&block, {}, 0, 0, pipeline};
         open->loads.push_back(i);
@@ -146,9 +149,8 @@ class StreamFinder {
 
   bool scan_inside(const Stmt& stmt, const Place& place, const For* pipeline) {
     const auto* loop = stmt.as<For>();
-    if ((loop == nullptr && stmt.as<If>() == nullptr && stmt.as<While>() == nullptr) ||
-        unknown_.steers(stmt))
-      return false;
+    const Dependence* unknown = unknown_(pipeline);
+    if (is_collective(stmt) || (unknown != nullptr && unknown->steers(stmt))) return false;
     if (loop != nullptr && loop->kind == LoopKind::Pipelined) pipeline = loop;
     bool ok = true;
     for_each_own_access(stmt,
@@ -160,7 +162,7 @@ class StreamFinder {
   }
 
   const Buffer& buffer_;
-  const Dependence& unknown_;
+  FunctionRef<const Dependence*(const For*)> unknown_;
   std::vector<Episode> episodes_;
 };
 
@@ -169,6 +171,18 @@ class StreamFinder {
 Dependence unforeseeable(const Block& body, const Context& context) {
   return {body, context.top.thread, [&](const Buffer& buffer) {
             return buffer->scope != Scope::Local && !context.is_constant(buffer);
+          }};
+}
+
+Dependence unforeseeable(const For& loop, const Context& context) {
+  // With a barrier in it, the loop may be waiting for what other threads write.
+  const bool may_wait = !context.options.implicit_barriers || contains<While>(loop.body) ||
+                        calls(loop.body, Intrinsic::Barrier) ||
+                        calls(loop.body, Intrinsic::SyncThreads);
+  const std::set<Buffer> written = effects(loop.body).writes;
+  return {loop.body, Expr(), [&](const Buffer& buffer) {
+            return written.contains(buffer) ||
+                   (may_wait && buffer->in_memory() && !context.is_constant(buffer));
           }};
 }
 
@@ -184,27 +198,20 @@ bool Stream::is_pipelined() const {
                              [](const Episode& episode) { return episode.pipeline != nullptr; });
 }
 
-std::vector<Stream> find_streams(const Block& body, const Context& context) {
-  const Dependence unknown = unforeseeable(body, context);
+std::vector<Stream> find_streams(const Block& body, Loader loader, const Context& context) {
+  std::map<const For*, Dependence> known;
+  if (loader == Loader::Producer) known.emplace(nullptr, unforeseeable(body, context));
+  const auto unknown = [&](const For* pipeline) -> const Dependence* {
+    if (loader == Loader::Producer) return &known.at(nullptr);
+    if (pipeline == nullptr) return nullptr;
+    if (!known.contains(pipeline)) known.emplace(pipeline, unforeseeable(*pipeline, context));
+    return &known.at(pipeline);
+  };
   std::vector<Stream> streams;
   for (const Buffer& buffer : storages(body)) {
-    if (buffer->scope != Scope::Shared) continue;
-    if (auto stream = StreamFinder(buffer, unknown).run(body, context.top)) {
+    if (buffer->scope != Scope::Shared || buffer->ordering == Ordering::Protocol) continue;
+    if (auto stream = StreamFinder(buffer, unknown).run(body, context.top))
       streams.push_back(std::move(*stream));
-      continue;
-    }
-    walk(body, [&](const Stmt& stmt) {
-      const auto* loop = stmt.as<For>();
-      if (loop == nullptr || loop->stages < 2) return;
-      for (const Stmt& inner : loop->body) {
-        if (!fills_from_global(inner, buffer)) continue;
-        context.remark(
-            inner.loc(),
-            format("`{}` is not loaded ahead: the load depends on what the kernel computes, "
-                   "or the tile is also written elsewhere or outlives the trip",
-                   buffer->name));
-      }
-    });
   }
   return streams;
 }

@@ -9,6 +9,9 @@ namespace tilewright {
 /// What could not be computed ahead of time by one who has only the kernel's arguments.
 Dependence unforeseeable(const Block& body, const Context& context);
 
+/// What the threads that run `loop` could not compute some trips ahead.
+Dependence unforeseeable(const For& loop, const Context& context);
+
 /// A stretch of one block that starts by filling a shared buffer from global memory, and ends with
 /// the last use of those contents.
 struct Episode {
@@ -29,8 +32,11 @@ struct Stream {
   bool is_pipelined() const;
 };
 
-/// The results point into `body`. A load in a pipelined loop that belongs to none gets a remark.
-std::vector<Stream> find_streams(const Block& body, const Context& context);
+/// Who is to start the loads: a producer, or the threads that run each pipelined loop.
+enum class Loader : uint8_t { Producer, Self };
+
+/// The results point into `body`.
+std::vector<Stream> find_streams(const Block& body, Loader loader, const Context& context);
 
 /// Gives a storage and its views a first dimension of `count` copies.
 class Versions {

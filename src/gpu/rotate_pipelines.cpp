@@ -1,13 +1,14 @@
 #include "gpu/pipelines.h"
 #include "passes/simplify.h"
+#include "support/check.h"
 
 namespace tilewright {
 namespace {
 
 class Rotator {
  public:
-  Rotator(const std::vector<Stream>& streams, const Dependence& unknown, const Context& context)
-      : streams_(streams), unknown_(unknown), context_(context) {}
+  Rotator(const Block& body, const Context& context)
+      : streams_(find_streams(body, Loader::Self, context)), context_(context) {}
 
   Block run(const Block& block) {
     Block result;
@@ -29,7 +30,8 @@ class Rotator {
     Block rest;
   };
 
-  Halves split(const Block& block, const std::set<const StmtNode*>& loads) {
+  Halves split(const Block& block, const std::set<const StmtNode*>& loads,
+               const Dependence& unknown) {
     Halves halves;
     for (const Stmt& stmt : block) {
       const auto* let = stmt.as<Let>();
@@ -38,13 +40,13 @@ class Rotator {
         Parallel load = *stmt.as<Parallel>();
         load.completion = Completion::CopyGroup;
         halves.ahead.emplace_back(std::move(load), stmt.loc());
-      } else if (branch != nullptr && !unknown_.steers(stmt)) {
-        const Halves one = split(branch->then_body, loads);
-        const Halves other = split(branch->else_body, loads);
+      } else if (branch != nullptr && !unknown.steers(stmt)) {
+        const Halves one = split(branch->then_body, loads, unknown);
+        const Halves other = split(branch->else_body, loads, unknown);
         halves.ahead.emplace_back(If{branch->condition, one.ahead, other.ahead}, stmt.loc());
         halves.rest.emplace_back(If{branch->condition, one.rest, other.rest}, stmt.loc());
       } else {
-        if (let != nullptr && !unknown_.of(let->var)) halves.ahead.push_back(stmt);
+        if (let != nullptr && !unknown.of(let->var)) halves.ahead.push_back(stmt);
         append(halves.rest, run({stmt}));
       }
     }
@@ -76,14 +78,8 @@ class Rotator {
                .first->second);
     }
     if (loads.empty()) return std::nullopt;
-    Halves halves = split(loop.body, loads);
+    Halves halves = split(loop.body, loads, unforeseeable(loop, context_));
     halves.ahead = remove_dead_code(halves.ahead);
-    // A variable that the loop changes does not yet have a later trip's value.
-    const Effects changed = effects(loop.body);
-    if (std::ranges::any_of(effects(halves.ahead).reads,
-                            [&](const Buffer& b) { return changed.writes.contains(b); })) {
-      return std::nullopt;
-    }
     context_.choose(loc, Form::RotatedPipeline);
     const auto on_slot = [&](Block block, const Expr& trip) {
       for (Stmt& stmt : block) {
@@ -101,21 +97,48 @@ class Rotator {
     append(trip, start(loop.var + (loop.stages - 1)));
     append(trip, on_slot(halves.rest, loop.var));
     return Block{{For{early, loop.stages - 1, start(early), LoopKind::Unrolled}, loc},
-                 {For{loop.var, loop.extent, std::move(trip), LoopKind::Rolled}, loc},
+                 {For{loop.var, loop.extent, std::move(trip), LoopKind::Rolled, loop.stages}, loc},
                  make_call(Intrinsic::CopyWait, {0}, loc)};
   }
 
-  const std::vector<Stream>& streams_;
-  const Dependence& unknown_;
+  const std::vector<Stream> streams_;
   const Context& context_;
   std::map<Buffer, Versions> versions_;
 };
 
+/// Of the copies from global memory in a trip, other than in its inner loops.
+void remark_on_late_loads(const Block& trip, const Context& context) {
+  for (const Stmt& stmt : trip) {
+    if (stmt.as<If>() != nullptr)
+      for_each_block(stmt, [&](const Block& side) { remark_on_late_loads(side, context); });
+    const auto* loop = stmt.as<Parallel>();
+    if (loop == nullptr || loop->completion != Completion::InOrder) continue;
+    const std::vector<Access> all = accesses({stmt});
+    const auto is_global = [](const Access& a) { return a.buffer()->scope == Scope::Global; };
+    if (std::ranges::none_of(all, is_global) || !all.back().writes || is_global(all.back()))
+      continue;
+    const Buffer& tile = all.back().buffer();
+    if (tile->scope == Scope::Shared) {
+      context.remark(stmt.loc(),
+                     format("`{}` is not loaded ahead: the load depends on what the loop computes, "
+                            "or the tile is also written elsewhere or outlives the trip",
+                            tile->name));
+    } else if (loop->is_tile_operation && tile->rank() > 1 && contains<Gemm>(trip)) {
+      context.remark(stmt.loc(),
+                     format("`{}` is not loaded ahead: only shared tiles are", tile->name));
+    }
+  }
+}
+
 }  // namespace
 
-Block rotate_pipelines(const Block& body, const std::vector<Stream>& streams,
-                       const Context& context) {
-  return Rotator(streams, unforeseeable(body, context), context).run(body);
+Block rotate_pipelines(const Block& body, const Context& context) {
+  Block result = Rotator(body, context).run(body);
+  walk(result, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    if (loop != nullptr && loop->stages > 1) remark_on_late_loads(loop->body, context);
+  });
+  return result;
 }
 
 }  // namespace tilewright

@@ -343,7 +343,7 @@ int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int
     append(consumer, ring.start(loc));
     append(ring.by_tma ? by_tma : by_threads, ring.start(loc));
   }
-  setup.push_back(make_call(Intrinsic::FenceBarrierInit, {}, loc));
+  if (has_tma) setup.push_back(make_call(Intrinsic::FenceBarrierInit, {}, loc));
   append(consumer, splitter.consume(kernel.body));
 
   Block producer;

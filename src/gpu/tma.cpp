@@ -111,6 +111,11 @@ std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, con
     return std::nullopt;
   }
   const Buffer& tile = shared->buffer();
+  for (int axis = 0; axis < tile->rank(); ++axis) {
+    // Threads stray element by element, which the simulator can name.
+    if (facts.proves(shared->corner->args[axis] + shared->extents[axis] > tile->shape[axis]))
+      return std::nullopt;
+  }
   const std::vector<int> outer = global->axes();
   const std::vector<int> inner = shared->axes();
   if (inner.empty() || inner.back() + 1 != tile->rank() ||

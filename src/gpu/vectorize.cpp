@@ -61,6 +61,21 @@ class Vectorizer {
               {{Store{store->target, args[2]}, stmt.loc()}}};
   }
 
+  /// The other way round: a branch whose sides store to one element of memory.
+  static Replacement as_one_store(const Stmt& stmt) {
+    const auto* branch = stmt.as<If>();
+    if (branch == nullptr || branch->then_body.size() != 1 || branch->else_body.size() != 1)
+      return std::nullopt;
+    const auto* one = branch->then_body[0].as<Store>();
+    const auto* other = branch->else_body[0].as<Store>();
+    if (one == nullptr || other == nullptr || !one->target->buffer->in_memory() ||
+        !same(one->target, other->target)) {
+      return std::nullopt;
+    }
+    return Block{
+        make_store(one->target, select(branch->condition, one->value, other->value), stmt.loc())};
+  }
+
   /// Whether `condition` is the same in all `lane`s.
   static bool is_even(const Expr& condition, const Expr& lane, const Facts& facts) {
     if (!uses(condition, lane)) return true;
@@ -167,11 +182,11 @@ class Vectorizer {
     return unrolled(p.piece, lanes_ / p.width, std::move(body), loc_);
   }
 
-  Stmt move(const Expr& to, const Expr& from, const Pieces& p) const {
+  Stmt move(const Expr& to, const Expr& from, const Pieces& p, const Loc& loc) const {
     const int64_t bytes = p.width * to->buffer->type.total_bits() / 8;
     return guarded(to->buffer->in_memory() ? to : from, p,
-                   make_call(Intrinsic::Move, {address_of(to), address_of(from), bytes}, loc_),
-                   make_store(to, load_of(from), loc_));
+                   make_call(Intrinsic::Move, {address_of(to), address_of(from), bytes}, loc),
+                   make_store(to, load_of(from), loc));
   }
 
   /// A plain copy needs no registers of its own.
@@ -186,7 +201,7 @@ class Vectorizer {
     if (any_node(to, reads_target) || any_node(from, reads_target)) return std::nullopt;
     if (to->buffer->in_memory() != from->buffer->in_memory()) {
       const auto p = widest({to, from}, 1, facts);
-      return p ? std::optional(Block{move(to, from, *p)}) : std::nullopt;
+      return p ? std::optional(Block{move(to, from, *p, stmt.loc())}) : std::nullopt;
     }
     if (!may_copy_async_ || to->buffer->scope != Scope::Shared ||
         from->buffer->scope != Scope::Global)
@@ -197,7 +212,7 @@ class Vectorizer {
       return std::nullopt;
     const int64_t bytes = p->width * to->buffer->type.total_bits() / 8;
     const Stmt copy =
-        make_call(Intrinsic::CopyAsync, {to, address_of(from), bytes, in_bounds(from)}, loc_);
+        make_call(Intrinsic::CopyAsync, {to, address_of(from), bytes, in_bounds(from)}, stmt.loc());
     return Block{unrolled(p->piece, lanes_ / p->width,
                           substitute({copy}, {{lane_, p->piece * p->width}}), loc_)};
   }
@@ -286,11 +301,11 @@ class Vectorizer {
     if (!p || p->width == 1) return stmt;
     const Expr held = local_at(lanes_for(target, target->buffer->type, before), lane_);
     after.push_back(store != nullptr
-                        ? move(target, held, *p)
+                        ? move(target, held, *p, stmt.loc())
                         : guarded(target, *p,
                                   make_call(Intrinsic::AtomicAddVector,
-                                            {target, address_of(held), p->width}, loc_),
-                                  make_call(Intrinsic::AtomicAdd, {target, held, 0}, loc_)));
+                                            {target, address_of(held), p->width}, stmt.loc()),
+                                  make_call(Intrinsic::AtomicAdd, {target, held, 0}, stmt.loc())));
     return make_store(held, store != nullptr ? store->value : atomic->args[1], stmt.loc());
   }
 
@@ -322,9 +337,10 @@ class Vectorizer {
     Block packs;
     Block after;
     if (lanes_ > 1 && !jumps_out(body)) {
+      body = rewrite(body, as_one_store);
       const Mobility mobility(body);
       std::vector<Binding> staged;
-      body = rewrite_exprs(body, [&](const Expr& e) {
+      const auto stage_load = [&](const Expr& e, const Loc& loc) {
         if (e->op != Op::Load || !e->buffer->in_memory() || !uses(e, lane_)) return e;
         for (const Binding& known : staged) {
           if (same(known.var, e)) return known.value;
@@ -335,8 +351,13 @@ class Vectorizer {
         const auto p = is_safe && mobility.is_movable(e) ? widest({e}, 1, facts) : std::nullopt;
         if (!p) return e;
         staged.push_back({e, local_at(lanes_for(e, e.type(), before), lane_)});
-        before.push_back(move(staged.back().value, e, *p));
+        before.push_back(move(staged.back().value, e, *p, loc));
         return staged.back().value;
+      };
+      body = rewrite(body, [&](const Stmt& stmt) {
+        return Block{map_exprs(stmt, [&](const Expr& whole) {
+          return rewrite(whole, [&](const Expr& e) { return stage_load(e, stmt.loc()); });
+        })};
       });
       for (Stmt& stmt : body) stmt = stage_write(stmt, mobility, facts, before, after);
       const Mobility in_registers(body);
@@ -398,9 +419,7 @@ Block vectorize_loop(const For& loop, const Facts& facts, bool in_share, const C
 bool only_fills_shared(const Block& block) {
   const Effects touched = effects(block);
   return touched.writes.size() == 1 && (*touched.writes.begin())->scope == Scope::Shared &&
-         !touched.reads.contains(*touched.writes.begin()) &&
-         std::ranges::none_of(touched.reads,
-                              [&](const Buffer& b) { return b->scope == Scope::Shared; });
+         !touched.reads.contains(*touched.writes.begin());
 }
 
 Block vectorize_in(const Block& block, Place place, bool may_copy_async, bool in_share,

@@ -31,6 +31,7 @@ std::string_view describe(Form form) {
       "blocks ordered in bands",
       "persistent blocks",
       "heavy and light blocks paired",
+      "more threads than asked for",
       "iterations dealt out at run time",
       "run to a constant bound, under a guard",
       "iterations repeated by replicas",

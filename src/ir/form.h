@@ -38,6 +38,7 @@ enum class Form : uint8_t {
   BandedTiles,
   PersistentTiles,
   PairedTiles,
+  WidenedBlock,
   StridedLoop,
   BoundedLoop,
   ReplicatedLoop,

@@ -51,8 +51,12 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
     {"wgmma_commit", ""},
     {"wgmma_wait", "c"},
     {"pin_registers", "uc"},
+
+    {"claim_element", "cccv*"},
+    {"report_index", "v*"},
+    {"end_claims", "cc"},
 });
-static_assert(kIntrinsics.size() == static_cast<size_t>(Intrinsic::PinRegisters) + 1);
+static_assert(kIntrinsics.size() == static_cast<size_t>(Intrinsic::EndClaims) + 1);
 
 }  // namespace
 

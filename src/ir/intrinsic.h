@@ -62,7 +62,18 @@ enum class Intrinsic : uint8_t {
   WgmmaCommit,
   WgmmaWait,     ///< #groups that may stay pending.
   PinRegisters,  ///< @registers, #words. Keeps the CUDA compiler from moving their uses past it.
+
+  // For the simulator alone, about what lowering would hide from it.
+  /// #loop, #storage, #`Claim`, first bit, `u64` value, iteration, #rank, indices, the loop's
+  /// extents; the call's text names the buffer. The iteration is about to touch this element.
+  ClaimElement,
+  /// Indices, then as many extents; the text names the buffer. They are out of its bounds.
+  ReportIndex,
+  EndClaims,  ///< #loop, #warps. This warp, of so many, has made its claims for one run of the
+              ///< loop.
 };
+
+enum class Claim : uint8_t { Read, Atomic, Write, WriteOfUnknown };
 
 enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
 

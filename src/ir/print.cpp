@@ -131,6 +131,7 @@ class Printer {
   void print(const Parallel& s) {
     const std::string vars = list(s.vars);
     std::string header = format("for {} in parallel({})", vars, list(s.extents));
+    if (s.is_tile_operation) header += ", on tiles";
     if (!s.allow_tma) header += ", no tma";
     if (s.completion == Completion::CopyGroup) header += ", async";
     if (s.completion == Completion::Barrier) header += ", on " + str(s.barrier);

@@ -128,8 +128,6 @@ struct Role {
 /// What a thread does for one lowered collective operation. No barrier goes inside.
 struct Share {
   Block body;
-  /// If it runs iterations of a `Parallel`, the row-major number of the first of them.
-  Expr iteration;
   bool async = false;  ///< Its copies to shared memory may be left to a later `CopyWait`.
 };
 
@@ -149,6 +147,7 @@ struct Parallel {
   Completion completion = Completion::InOrder;
   Expr barrier;
   bool allow_tma = true;
+  bool is_tile_operation = false;  ///< All threads must agree on the regions that it names.
   /// Which thread runs which iteration. Without one, lowering deals them out as it likes.
   std::shared_ptr<const Layout> layout;
 };

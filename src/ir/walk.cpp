@@ -28,9 +28,6 @@ void visit_exprs(Kind& s, const Visit& visit) {
   if constexpr (requires { s.condition; }) visit(s.condition);
   if constexpr (requires { s.extent; }) visit(s.extent);
   if constexpr (std::is_same_v<Plain, Call>) each(s.args);
-  if constexpr (std::is_same_v<Plain, Share>) {
-    if (s.iteration.defined()) visit(s.iteration);
-  }
   if constexpr (std::is_same_v<Plain, Parallel>) {
     each(s.extents);
     if (s.barrier.defined()) visit(s.barrier);

@@ -155,8 +155,11 @@ void Builder::emit_nest(const std::vector<Expr>& vars, const std::vector<Expr>& 
     }
     emit(nest.front());
   } else {
-    emit({Parallel{
-              .vars = vars, .extents = extents, .body = {std::move(body)}, .allow_tma = allow_tma},
+    emit({Parallel{.vars = vars,
+                   .extents = extents,
+                   .body = {std::move(body)},
+                   .allow_tma = allow_tma,
+                   .is_tile_operation = true},
           loc});
   }
 }

@@ -12,7 +12,7 @@ namespace {
 /// Tries every way to share the threads among the axes.
 class Dealer {
  public:
-  explicit Dealer(int64_t widest) : widest_(widest) {}
+  Dealer(int64_t widest, std::span<const int> reduced) : widest_(widest), reduced_(reduced) {}
 
   void consider(const std::vector<int64_t>& shape, int axis, int64_t threads, double handicap) {
     order_ = {axis};
@@ -66,10 +66,30 @@ class Dealer {
     // A row in one warp is reduced by shuffles alone.
     const double spread = std::abs(std::log2(static_cast<double>(lanes) / 32));
     const double ties = 1 + (lanes > 32 ? 2e-3 : 1e-3) * spread + (layout.is_padded() ? 0.05 : 0);
-    return (slots + 4 * scatter * slots / static_cast<double>(vector)) * ties * handicap_;
+    double time = slots + 4 * scatter * slots / static_cast<double>(vector);
+    for (const int axis : reduced_) time += exchange_cost(layout, axis);
+    return time * ties * handicap_;
+  }
+
+  /// Each result that a thread holds takes a shuffle for each doubling of the lanes that share it,
+  /// and a load for each warp.
+  static double exchange_cost(const Layout& layout, int axis) {
+    double steps = 0;
+    int64_t weight = 1;
+    for (const Digit& digit : layout.threads) {
+      const int64_t lanes = std::gcd(digit.extent, 32 % weight == 0 ? 32 / weight : 1);
+      const int64_t parts = digit.extent / lanes;
+      if (digit.axis == axis)
+        steps += std::log2(static_cast<double>(lanes)) / 2 + static_cast<double>(parts - 1);
+      weight *= digit.extent;
+    }
+    for (const Digit& digit : layout.registers)
+      steps *= digit.axis == axis ? 1 : static_cast<double>(digit.extent);
+    return steps;
   }
 
   int64_t widest_;
+  std::span<const int> reduced_;
   std::vector<int> order_;  ///< The axes, from the one along which threads are neighbours.
   double handicap_ = 1;
   Layout best_;
@@ -79,8 +99,8 @@ class Dealer {
 }  // namespace
 
 Layout deal_layout(const std::vector<int64_t>& shape, int64_t threads, int64_t vector, int axis,
-                   bool keep_axes) {
-  Dealer dealer(std::gcd(vector, shape[axis]));
+                   bool keep_axes, std::span<const int> reduced) {
+  Dealer dealer(std::gcd(vector, shape[axis]), reduced);
   dealer.consider(shape, axis, threads, 1);
   if (!keep_axes && shape.size() > 1 && axis + 1 == std::ssize(shape)) {
     // The flat index wastes less, but costs divisions and suits no broadcast.

@@ -62,9 +62,9 @@ struct Layout {
 Layout replicated_layout(const std::vector<int64_t>& shape, int64_t threads);
 
 /// Suits coalesced accesses of up to `vector` elements along `axis`, with little padding. With
-/// `keep_axes`, the result has exactly this shape.
+/// `keep_axes`, the result has exactly this shape, and few threads lie along the `reduced` axes.
 Layout deal_layout(const std::vector<int64_t>& shape, int64_t threads, int64_t vector, int axis,
-                   bool keep_axes);
+                   bool keep_axes, std::span<const int> reduced = {});
 
 /// Proposes a layout for a tile of `shape`, in which the holder of element `i` of `from` holds
 /// element `image(i)`; both are flat indices. It looks at few points, so check what it gives.

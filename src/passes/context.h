@@ -19,6 +19,7 @@ struct Context {
   int threads = 0;              ///< How many the program asked for. A producer's come after them.
   std::set<Buffer> misaligned;  ///< The tensors that may not start on 16 bytes.
   std::set<Buffer> written;     ///< The storages that this kernel stores to.
+  bool audits = false;          ///< See `LowerOptions`.
   std::vector<Remark>* remarks = nullptr;
   std::vector<Choice>* choices = nullptr;
 

@@ -40,6 +40,7 @@ class RoleFinder {
       if (const auto roles = as_roles(stmt, threads)) {
         append(result, *roles);
       } else if (is_collective(stmt)) {
+        check_agreed(stmt, threads);
         result.push_back(stmt);
       } else {
         result.push_back(map_blocks(stmt, [&](const Block& inner) { return run(inner, threads); }));
@@ -81,6 +82,31 @@ class RoleFinder {
       }
     }
     return roles;
+  }
+
+  /// Otherwise each thread would do its share of another region.
+  void check_agreed(const Stmt& collective, ThreadRange threads) const {
+    const auto check = [&](const Expr& e) {
+      if (!is_index(e.type()) || threads.count == 1) return;
+      Linear by_thread = read_linear(e);
+      std::erase_if(by_thread.terms, [&](const Term& term) { return !uses(term.atom, thread_); });
+      const auto values = tabulate(by_thread.build(i64), {{thread_, threads.count, threads.begin}});
+      if (!values || std::ranges::min(*values) == std::ranges::max(*values)) return;
+      throw CompileError(
+          collective.loc(),
+          format("all {} threads share this operation, but `{}` differs between them",
+                 threads.count, e.str()))
+          .hint(
+              "to give each thread or warp a region of its own, use a serial loop or a local "
+              "buffer");
+    };
+    const auto* loop = collective.as<Parallel>();
+    if (loop != nullptr) std::ranges::for_each(loop->extents, check);
+    if (loop != nullptr && !loop->is_tile_operation) return;
+    for (const Access& access : accesses({collective})) {
+      if (access.buffer()->scope != Scope::Local)
+        std::ranges::for_each(access.element->args, check);
+    }
   }
 
   [[noreturn]] static void refuse(const Stmt& branch) {

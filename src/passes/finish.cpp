@@ -24,6 +24,26 @@ int64_t unrolled_size(const Block& block) {
   return size;
 }
 
+Expr cheaper_division(const Expr& e, const Facts& facts) {
+  const auto is_natural = [&](const Expr& x) {
+    return !x.type().is_signed_integer() || facts.bounds(x).low >= 0;
+  };
+  if (is_power_of_two(e->args[1].as_int().value_or(0)) || !std::ranges::all_of(e->args, is_natural))
+    return e;
+  return make_expr(e->op == Op::FloorDiv ? Op::TruncDiv : Op::TruncMod, e.type(), e->args);
+}
+
+/// `f32` holds every integer up to 2^24, and of the narrow floats only two reach that far.
+Expr cheaper_cast(const Expr& e, const Facts& facts) {
+  const Expr& x = e->args[0];
+  const Type to = e.type();
+  if (!x.type().is_integer() || !to.is_float() || to.bits >= 32 ||
+      ((to == bf16 || to == e8m0) && !facts.bounds(x).within(-(1 << 24), 1 << 24))) {
+    return e;
+  }
+  return make_expr(Op::Cast, to, {make_expr(Op::Cast, f32, {x})});
+}
+
 }  // namespace
 
 Block choose_unrolling(const Block& body) {
@@ -51,14 +71,9 @@ Block use_up_facts(const Block& body, const Place& start) {
   const Block cheaper = rewrite(body, start, [](const Stmt& stmt, const Place& place) {
     return Block{map_exprs(stmt, [&](const Expr& whole) {
       return rewrite(whole, [&](const Expr& e) {
-        if ((e->op != Op::FloorDiv && e->op != Op::FloorMod) ||
-            is_power_of_two(e->args[1].as_int().value_or(0)))
-          return e;
-        const auto is_natural = [&](const Expr& x) {
-          return !x.type().is_signed_integer() || place.facts.bounds(x).low >= 0;
-        };
-        if (!is_natural(e->args[0]) || !is_natural(e->args[1])) return e;
-        return make_expr(e->op == Op::FloorDiv ? Op::TruncDiv : Op::TruncMod, e.type(), e->args);
+        if (e->op == Op::Cast) return cheaper_cast(e, place.facts);
+        return e->op == Op::FloorDiv || e->op == Op::FloorMod ? cheaper_division(e, place.facts)
+                                                              : e;
       });
     })};
   });

@@ -41,6 +41,8 @@ Block bound_loops(const Block& body, const Context& context) {
 struct Usage {
   std::vector<ThreadRange> ranges;
   bool by_single_threads = false;
+  bool stored_by_thread_index = false;  ///< As in `f[thread] = ...`.
+  bool read_collectively = false;
   std::string obstacle;  ///< Why it cannot live in registers.
 
   /// The range that all the others contain, if there is one.
@@ -64,6 +66,9 @@ std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
         usage.ranges.push_back(place.threads);
       }
       usage.by_single_threads |= !is_collective(stmt);
+      usage.stored_by_thread_index |=
+          !is_collective(stmt) && access.writes && uses(access.element, top.thread);
+      usage.read_collectively |= is_collective(stmt) && access.reads;
       if (access.buffer()->type.total_bits() != fragment->type.total_bits()) {
         usage.obstacle = "it is viewed with elements of another width";
       }
@@ -84,19 +89,19 @@ std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
 Block move_to_shared(const Block& body, const Buffer& fragment, const Place& top) {
   const Buffer shared = make_scratch(fragment->name, fragment->type, Scope::Shared,
                                      fragment->extents(), fragment->loc);
-  return rewrite(
-      replace_storage(body, fragment, shared), top,
-      [&](const Stmt& stmt, const Place& place) -> Replacement {
-        const auto* allocate = stmt.as<Allocate>();
-        if (allocate != nullptr && allocate->buffer == shared) return Block{};
-        const auto* store = stmt.as<Store>();
-        if (store == nullptr || place.in_parallel || storage(store->target->buffer) != shared)
-          return std::nullopt;
-        const Expr value = make_var("value", store->value.type());
-        const Stmt once(Store{store->target, value}, stmt.loc());
-        return Block{{Let{value, store->value}, stmt.loc()},
-                     {Parallel{{make_var("i")}, {1}, {once}}, stmt.loc()}};
-      });
+  return rewrite(replace_storage(body, fragment, shared), top,
+                 [&](const Stmt& stmt, const Place& place) -> Replacement {
+                   const auto* allocate = stmt.as<Allocate>();
+                   if (allocate != nullptr && allocate->buffer == shared) return Block{};
+                   const auto* store = stmt.as<Store>();
+                   if (store == nullptr || place.in_parallel ||
+                       storage(store->target->buffer) != shared || uses(store->target, top.thread))
+                     return std::nullopt;
+                   const Expr value = make_var("value", store->value.type());
+                   const Stmt once(Store{store->target, value}, stmt.loc());
+                   return Block{{Let{value, store->value}, stmt.loc()},
+                                {Parallel{{make_var("i")}, {1}, {once}}, stmt.loc()}};
+                 });
 }
 
 /// Collective operations on the fragment are left to the threads that own it.
@@ -137,7 +142,9 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
     if (!usages.contains(fragment)) continue;
     Usage& usage = usages.at(fragment);
     // Programs also use a fragment as each thread's own array.
-    const bool is_private = varying.of(fragment);
+    const bool is_scattered = usage.stored_by_thread_index && usage.read_collectively;
+    const bool is_private = varying.of(fragment) && !is_scattered;
+    if (is_scattered) usage.obstacle = "threads store to it by their own index";
     if (usage.ranges.size() > 1 && !is_private)
       usage.obstacle = "different groups of threads use it";
     if (usage.by_single_threads && !is_private && fragment->elements() > kMostReplicated) {

@@ -159,8 +159,13 @@ class Inference {
                 return use.fragment()->elements() != site.size();
               }));
     });
+    std::vector<int> reduced;
+    for (const Site& other : sites_) {
+      if (other.feeds != nullptr && other.feeds->source->extents() == extents)
+        reduced.push_back(other.feeds->axis);
+    }
     Layout layout = deal_layout(extents, site.threads, grain.vector == 0 ? 4 : grain.vector,
-                                grain.axis, broadcasts);
+                                grain.axis, broadcasts, reduced);
     if (!is_repeatable(loop)) {
       std::erase_if(layout.threads,
                     [](const Digit& digit) { return digit.axis == Digit::kReplica; });

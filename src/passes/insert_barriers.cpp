@@ -317,7 +317,7 @@ class Inserter {
   bool may_wait(const Block& body) const {
     if (calls(body, Intrinsic::BarrierWait) || calls(body, Intrinsic::Barrier)) return true;
     if (!contains<While>(body)) return false;
-    const Dependence on_others(body, make_var("none"), [&](const Buffer& buffer) {
+    const Dependence on_others(body, Expr(), [&](const Buffer& buffer) {
       return buffer->in_memory() && !context_.is_constant(buffer);
     });
     return any_stmt(body,

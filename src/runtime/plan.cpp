@@ -86,15 +86,15 @@ void run(const Plan& plan, Module& module, Device& device, Invocation& call,
   std::pmr::vector<Handle> scratch(&arena);
   for (const Plan::Scratch& workspace : plan.workspaces) {
     const auto shape = new_shape(workspace.name, workspace.shape, call.values, arena);
-    size_t bits = workspace.type.total_bits();
-    for (const int64_t extent : shape) bits *= extent;
-    const size_t bytes = (bits + 7) / 8;
+    const size_t bytes = bytes_of(workspace.type, shape);
     call.tensors.push_back(
         options.caller != nullptr
             ? options.caller->allocate(Caller::kWorkspace, workspace.type, shape)
             : scratch.emplace_back(device.allocate_scratch(bytes, options.stream)).get());
-    if (workspace.cleared) device.clear(call.tensors.back(), bytes, options.stream);
+    workspace.cleared ? device.clear(call.tensors.back(), bytes, options.stream)
+                      : call.blanks.push_back({call.tensors.back(), bytes, false});
   }
+  const Handle state = module.begin_call(call.blanks, options);
 
   for (size_t index = 0; index < plan.launches.size(); ++index) {
     const Plan::Launch& launch = plan.launches[index];
@@ -109,7 +109,7 @@ void run(const Plan& plan, Module& module, Device& device, Invocation& call,
     for (const Plan::Map& map : launch.maps) maps.push_back(spec_of(map, call));
     for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = call.tensors[launch.tensors[i]];
     for (size_t i = 0; i < scalars.size(); ++i) scalars[i] = launch.scalars[i](call.values);
-    module.launch({index, *grid, maps, tensors, scalars, call.values}, call.device, options);
+    module.launch({index, *grid, maps, tensors, scalars, call.values, state}, call.device, options);
   }
 }
 

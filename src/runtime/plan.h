@@ -60,6 +60,7 @@ struct Dispatch {
   std::span<void*> tensors;
   std::span<int64_t> scalars;  ///< Each in its low bytes.
   const SymbolValues& values;
+  const Handle& state;  ///< What `Module::begin_call` gave.
 };
 
 /// The kernels of a plan, in a form that one kind of device runs. Any thread may use it.
@@ -67,6 +68,10 @@ class Module {
  public:
   virtual ~Module() = default;
 
+  /// Gives whatever the module wants to keep from one launch of a call to the next.
+  virtual Handle begin_call(std::span<const Blank> /*blanks*/, const LaunchOptions& /*options*/) {
+    return {};
+  }
   /// How many blocks of the kernel the device holds at once.
   virtual int resident_blocks(size_t kernel, DeviceId device, Caller* caller) = 0;
   virtual void launch(const Dispatch& dispatch, DeviceId device, const LaunchOptions& options) = 0;

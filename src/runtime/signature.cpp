@@ -145,7 +145,8 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     throw ArgumentError(symbols_.loc(), format("`{}` takes {} arguments, but the call gives {}",
                                                name_, slots_.size(), arguments.size()));
   }
-  Invocation call{SymbolValues(symbols_, &arena), std::pmr::vector<void*>(slots_.size(), &arena)};
+  Invocation call{SymbolValues(symbols_, &arena), std::pmr::vector<void*>(slots_.size(), &arena),
+                  std::pmr::vector<Blank>(&arena)};
   std::optional<DeviceId> device = options.device;
   std::pmr::vector<Given> given(&arena);
   given.reserve(slots_.size());
@@ -191,6 +192,7 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     const Type type = slot.parameter.tensor->type;
     const auto shape = new_shape(slot.parameter.name, slot.shape, call.values, arena);
     call.tensors[i] = options.caller->allocate(static_cast<int>(i), type, shape);
+    call.blanks.push_back({call.tensors[i], bytes_of(type, shape), true});
     const Given tensor(slot, {call.tensors[i], type, shape}, arena);
     solve_sizes({&tensor, 1}, call.values);
     check_layout(tensor, call.values);
@@ -310,6 +312,12 @@ std::pmr::vector<int64_t> new_shape(std::string_view name, const std::vector<For
   throw ArgumentError(
       values.symbols().loc(),
       format("with these arguments, `{}` would have shape ({})", name, fmt::join(extents, ", ")));
+}
+
+size_t bytes_of(Type type, std::span<const int64_t> shape) {
+  size_t bits = type.total_bits();
+  for (const int64_t extent : shape) bits *= extent;
+  return (bits + 7) / 8;
 }
 
 }  // namespace tilewright

@@ -7,10 +7,18 @@
 
 namespace tilewright {
 
+/// Memory that a call has allocated, and that holds nothing yet.
+struct Blank {
+  void* data;
+  size_t bytes;
+  bool is_output;
+};
+
 /// One call, once its arguments have been accepted.
 struct Invocation {
   SymbolValues values;
   std::pmr::vector<void*> tensors;  ///< For each parameter; then, once they exist, the workspaces.
+  std::pmr::vector<Blank> blanks;
   DeviceId device;
 };
 
@@ -66,5 +74,6 @@ class Signature {
 /// if one is negative, or if it would be absurdly large.
 std::pmr::vector<int64_t> new_shape(std::string_view name, const std::vector<Formula>& shape,
                                     const SymbolValues& values, Arena& arena);
+size_t bytes_of(Type type, std::span<const int64_t> shape);
 
 }  // namespace tilewright

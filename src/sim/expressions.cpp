@@ -129,7 +129,8 @@ Value Translator::choice(const Expr& condition, const Expr& if_true, const Expr&
   const auto evaluate_no = [&] { no = evaluate(if_false); };
   if (if_true->has_load || if_false->has_load) {
     const auto taken = [holds](Warp& warp) {
-      const Mask lanes = warp.active & ~(warp.grid.reports_undefined ? warp.undefined(holds) : 0);
+      const Mask lanes =
+          warp.active & ~(warp.grid.policy.is_fatal(Check::Undefined) ? warp.undefined(holds) : 0);
       return std::pair(lanes & truth(warp[holds]), lanes & ~truth(warp[holds]));
     };
     branch(taken, evaluate_yes, evaluate_no);
@@ -142,7 +143,8 @@ Value Translator::choice(const Expr& condition, const Expr& if_true, const Expr&
 
 /// The result may be the buffer's own registers, so it does not outlast the statement.
 Value Translator::read(const Access& from, Type type) {
-  if (from.fixed && !is_narrow(type)) return {from.base + static_cast<int>(*from.fixed / 32), type};
+  if (from.fixed && !is_narrow(type) && !from.meets_wgmma)
+    return {from.base + static_cast<int>(*from.fixed / 32), type};
   const Value out = temporary(type);
   emit([=](Warp& warp) { load(warp, from, &warp[out]); });
   return type.is_signed_integer() || type.is_bool() ? extended(out) : out;
@@ -150,7 +152,10 @@ Value Translator::read(const Access& from, Type type) {
 
 Value Translator::apply(LaneOp op, Type type, Value a, Value b, Value c) {
   const Operands operands{temporary(type), a, b, c};
-  emit([=](Warp& warp) { op(warp.file, operands); });
+  emit([=](Warp& warp) {
+    op(warp.file, operands);
+    if (warp[operands.out].any_undefined() != 0) inherit_origin(warp.file, operands);
+  });
   return operands.out;
 }
 
@@ -170,6 +175,7 @@ Access Translator::access(const Expr& e, int bits) {
     out.base = base->second;
     out.storage_bits = 8 * storage(buffer)->bytes();
     out.shape = buffer->extents();
+    out.meets_wgmma = wgmma_operands_.contains(storage(buffer));
   }
   if (buffer->scope == Scope::Local && bits > 0) out.fixed = fixed_position(e, out);
   if (out.fixed) return out;
@@ -180,17 +186,26 @@ Access Translator::access(const Expr& e, int bits) {
   return out;
 }
 
+Access Translator::pointer(const Expr& e, int bits) {
+  Access out = access(e, bits);
+  out.moves_data = false;
+  return out;
+}
+
 int Translator::global_number(const Buffer& buffer) {
   const auto [entry, is_new] = bases_.try_emplace(buffer.get(), code_.globals.size());
   if (!is_new) return entry->second;
-  const Buffer& owner = storage(buffer);
-  const auto argument = std::ranges::find(kernel_.tensors, owner);
+  const auto argument = std::ranges::find(kernel_.tensors, storage(buffer));
   TILE_CHECK(argument != kernel_.tensors.end());
-  code_.globals.push_back({static_cast<size_t>(argument - kernel_.tensors.begin()),
-                           to_formulas(buffer->shape, symbols_),
-                           to_formulas(owner->shape, symbols_),
-                           to_formulas(owner->strides, symbols_), owner->type.total_bits()});
+  add_global(buffer, argument - kernel_.tensors.begin());
   return entry->second;
+}
+
+void Translator::add_global(const Buffer& buffer, size_t argument) {
+  const Buffer& owner = storage(buffer);
+  code_.globals.push_back(
+      {buffer, argument, written_.contains(owner), to_formulas(buffer->shape, symbols_),
+       to_formulas(owner->shape, symbols_), to_formulas(owner->strides, symbols_)});
 }
 
 int Translator::reserve(int64_t words) {

@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "sim/checks.h"
+
 namespace tilewright::sim {
 
 inline constexpr int kLanes = 32;
@@ -33,6 +35,8 @@ struct alignas(16) Register {
   std::array<uint32_t, kLanes> lanes;
   /// For each of the four bytes, the lanes in which it comes from storage that nothing wrote.
   std::array<Mask, 4> undefined;
+  /// If something is undefined: one more than the number of the instruction to blame, or 0.
+  uint32_t origin = 0;
 
   Mask any_undefined() const { return undefined[0] | undefined[1] | undefined[2] | undefined[3]; }
   /// Makes one byte of one lane defined or not.
@@ -60,7 +64,10 @@ struct SharedMemory {
 /// An instruction that the hardware would refuse or get wrong. Whoever executed it knows the
 /// source line and the thread, and reports a `CheckError`.
 struct Fault : std::runtime_error {
-  using std::runtime_error::runtime_error;
+  Fault(Check check, const std::string& message) : runtime_error(message), check(check) {}
+  explicit Fault(const std::string& message) : Fault(Check::Instruction, message) {}
+
+  Check check;
 };
 
 /// Where TMA and wgmma find a shared byte under a swizzle that is `width` bytes wide (16 for none).

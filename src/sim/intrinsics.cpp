@@ -2,7 +2,10 @@
 
 #include "sim/barriers.h"
 #include "sim/matrix.h"
+#include "sim/mbarriers.h"
+#include "sim/registers.h"
 #include "sim/translator.h"
+#include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
 
@@ -18,17 +21,20 @@ std::string show(const Warp& warp, Value value, int lane) {
                      : format("{}", warp.integer(value, lane));
 }
 
-/// Lanes that `mask` names must be here, unless they have left the kernel.
-void check_members(const Warp& warp, Value mask, std::string_view what) {
+/// Lanes that `mask` names must be here, unless they have left the kernel. It orders their
+/// accesses.
+void meet(Warp& warp, Value mask, std::string_view what) {
   for_each_lane(warp.active, [&](int lane) {
     const auto members = static_cast<Mask>(warp.bits(mask, lane));
     if (!has(members, lane))
-      warp.fail(lane, format("{} has a mask that leaves out its own thread", what));
+      warp.report(Check::Divergence, lane,
+                  format("{} has a mask that leaves out its own thread", what));
     if (const Mask absent = members & warp.live & ~warp.active; absent != 0) {
-      warp.fail(first_lane(absent),
-                format("divergence: {} awaits a thread that does not reach it", what));
+      warp.report(Check::Divergence, first_lane(absent),
+                  format("{} awaits a thread that does not reach it", what));
     }
   });
+  synchronize(warp, warp.active);
 }
 
 /// A source beyond the lane's own segment of `width` lanes gives the lane's own value.
@@ -46,8 +52,14 @@ void Translator::run(const Call& call) {
   using enum Intrinsic;
   switch (call.intrinsic) {
     case Assert:
+    case ReportIndex:
     case Print: return report(call);
-    case Exit: emit([](Warp& warp) { warp.live &= ~warp.active; }); return suspend(0);
+    case Exit:
+      emit([](Warp& warp) {
+        synchronize(warp, warp.active);
+        warp.live &= ~warp.active;
+      });
+      return suspend(0);
     case Move: {
       const int bits = 8 * static_cast<int>(constant(call.args[2]));
       const Value data = read(access(call.args[1], bits), u8.with_lanes(bits / 8));
@@ -64,9 +76,8 @@ void Translator::run(const Call& call) {
       }
       return;
     case SyncWarp:
-      return emit([mask = evaluate(call.args[0])](Warp& warp) {
-        check_members(warp, mask, "a warp barrier");
-      });
+      return emit(
+          [mask = evaluate(call.args[0])](Warp& warp) { meet(warp, mask, "a warp barrier"); });
     case ShuffleIndex:
     case ShuffleXor:
     case ShuffleUp:
@@ -95,17 +106,26 @@ void Translator::run(const Call& call) {
     case TmaWaitRead:
     case TmaWait:
     case WgmmaCommit:
-    case WgmmaWait:
-    case GemmWait: return close_or_await_group(call);
-    // Memory here is sequentially consistent, and registers are unlimited.
+    case WgmmaWait: return close_or_await_group(call);
     case FenceProxy:
-    case FenceBarrierInit:
-    case WgmmaFence:
-    case PinRegisters:
-    case PrefetchMap:
+      return emit([](Warp& warp) {
+        fence_mbarriers(warp);
+        fence_proxy(warp);
+      });
+    case FenceBarrierInit: return emit(fence_mbarriers);
+    case WgmmaFence: return emit([](Warp& warp) { ++warp.gemm_fences; });
     case GrowRegisters:
-    case ShrinkRegisters: return;
+    case ShrinkRegisters:
+      return emit([budget = static_cast<int>(constant(call.args[0])),
+                   grows = call.intrinsic == GrowRegisters](Warp& warp) {
+        set_register_budget(warp, budget, grows);
+      });
+    case ClaimElement:
+    case EndClaims: return claim(call);
+    case PinRegisters:
+    case PrefetchMap: return;
     case Assume:
+    case GemmWait:
     case SyncThreads: internal_error(format("lowering left `{}`", info(call.intrinsic).name));
   }
 }
@@ -125,10 +145,20 @@ void Translator::report(const Call& call) {
   if (call.intrinsic == Intrinsic::Assert) {
     return emit([holds = values[0], text = call.text](Warp& warp) {
       const Mask failed = warp.active & ~warp.decide(holds);
-      if (failed != 0) warp.fail(first_lane(failed), "assertion failed: " + text);
+      if (failed != 0) warp.report(Check::Assertion, first_lane(failed), text);
+    });
+  }
+  if (call.intrinsic == Intrinsic::ReportIndex) {
+    return emit([values, name = call.text](Warp& warp) {
+      const int lane = first_lane(warp.active);
+      std::vector<int64_t> numbers;
+      for (const Value value : values) numbers.push_back(warp.integer(value, lane));
+      const size_t rank = numbers.size() / 2;
+      report_index(warp, lane, name, std::span(numbers).first(rank), std::span(numbers).last(rank));
     });
   }
   emit([values, text = call.text](Warp& warp) {
+    if (warp.grid.survey != nullptr) return;
     for_each_lane(warp.active, [&](int lane) {
       std::string line = text;
       for (const Value value : values) line += (line.empty() ? "" : " ") + show(warp, value, lane);
@@ -145,24 +175,27 @@ void Translator::shuffle(const Call& call) {
   const Value width = evaluate(call.args[2]);
   const Value mask = evaluate(call.args[3]);
   emit([=, kind = call.intrinsic, out = result ? *result : temporary(value.type)](Warp& warp) {
-    check_members(warp, mask, "a shuffle");
+    meet(warp, mask, "a shuffle");
     const Mask unusable = warp.undefined(value) | ~warp.active;
     const Mask lost = warp.undefined(operand);
     for_each_lane(warp.active, [&](int lane) {
       const uint64_t lanes = warp.bits(width, lane);
       if (lanes > kLanes || !std::has_single_bit(lanes)) {
-        warp.fail(lane, format("the width of a shuffle is a power of two up to 32, not {}", lanes));
+        warp.fail(Check::Instruction, lane,
+                  format("the width of a shuffle is a power of two up to 32, not {}", lanes));
       }
       const int source = source_lane(
           kind, lane, static_cast<int>(warp.bits(operand, lane) % kLanes), static_cast<int>(lanes));
       warp.set(out, lane, warp.bits(value, source), has(unusable, source) || has(lost, lane));
     });
+    warp[out].origin = warp.undefined(value) != 0 ? warp[value].origin : 0;
   });
 }
 
 void Translator::atomic(const Call& call) {
   const std::optional<Value> old = result_of(call);
   Intrinsic kind = call.intrinsic;
+  MemoryOrder order = MemoryOrder::Relaxed;
   Value value;
   if (kind == Intrinsic::AtomicAddVector) {
     const Type element = call.args[0]->buffer->type;
@@ -171,9 +204,10 @@ void Translator::atomic(const Call& call) {
     kind = Intrinsic::AtomicAdd;
   } else {
     value = evaluate(call.args[1]);
+    order = static_cast<MemoryOrder>(constant(call.args[2]));
   }
   emit([=, target = access(call.args[0], value.type.total_bits())](Warp& warp) {
-    update_atomically(warp, kind, target, value, old);
+    update_atomically(warp, kind, order, target, value, old);
     if (old && old->type.total_bits() < 32) wrap(warp.file, {*old, *old});
   });
 }
@@ -196,16 +230,12 @@ void Translator::barrier(const Call& call) {
 }
 
 void Translator::mbarrier(const Call& call) {
-  const Access barrier = access(call.args[0], 64);
+  const Access barrier = pointer(call.args[0], 64);
   const Value operand = evaluate(call.args.size() > 1 ? call.args[1] : 0);
   emit([=, kind = call.intrinsic](Warp& warp) {
     if (kind == Intrinsic::BarrierInit) return init_mbarrier(warp, barrier, operand);
     if (kind == Intrinsic::BarrierWait) return wait_at_mbarrier(warp, barrier, operand);
-    const Register addresses = find_mbarriers(warp, barrier);
-    for_each_lane(warp.active, [&](int lane) {
-      signal(warp.block.mbarriers[addresses.lanes[lane]], 1, warp.integer(operand, lane));
-    });
-    ++warp.grid.changes;
+    arrive_at_mbarrier(warp, barrier, operand);
   });
 }
 
@@ -216,10 +246,23 @@ void Translator::move_matrices(const Call& call) {
   const Access rows = access(call.args[1], 128);
   emit([=, loads = call.intrinsic == Intrinsic::LoadMatrix](Warp& warp) {
     warp.require_full(loads ? "ldmatrix" : "stmatrix");
-    const Register addresses = shared_addresses(warp, rows, kAllLanes >> (kLanes - 8 * count));
+    const Mask pointing = kAllLanes >> (kLanes - 8 * count);
+    const Register addresses = shared_addresses(warp, rows, pointing);
     const std::span matrices(registers_at(warp, registers), count);
-    loads ? ldmatrix(warp.block.shared, addresses, transpose, matrices)
-          : stmatrix(warp.block.shared, addresses, transpose, matrices);
+    touch_registers(warp, registers, 32 * (matrices.data() - warp.file - registers.base), loads);
+    SharedMemory& shared = warp.block.shared;
+    loads ? ldmatrix(shared, addresses, transpose, matrices)
+          : stmatrix(shared, addresses, transpose, matrices);
+    if (loads) blame_operands(warp, matrices, {});
+    for (const Register& matrix : matrices) {
+      if (!loads && matrix.any_undefined() != 0) warp.block.stored_origin = matrix.origin;
+    }
+    const Watcher watcher(warp, rows);
+    for_each_lane(pointing, [&](int lane) {
+      const int64_t position = 8 * (int64_t{addresses.lanes[lane]} - rows.base);
+      loads ? watcher.read(lane, position, rows.bits)
+            : watcher.write(lane, position, rows.bits, &shared.bytes[addresses.lanes[lane]]);
+    });
   });
 }
 
@@ -230,8 +273,36 @@ void Translator::mma(const Call& call) {
   const Access b = access(call.args[2], 64);
   emit([=, unit = mma_unit_](Warp& warp) {
     warp.require_full("mma.sync");
-    mma_sync(unit, types, registers_at(warp, a), registers_at(warp, b), registers_at(warp, d));
+    if (warp.grid.survey != nullptr) return;
+    const std::span left(registers_at(warp, a), 4);
+    const std::span right(registers_at(warp, b), 2);
+    const std::span sum(registers_at(warp, d), d.bits / 32);
+    touch_registers(warp, a, 32 * (left.data() - warp.file - a.base), false);
+    touch_registers(warp, d, 32 * (sum.data() - warp.file - d.base), true);
+    mma_sync(unit, types, left.data(), right.data(), sum.data());
+    blame_operands(warp, sum, {left, right});
   });
+}
+
+void Translator::claim(const Call& call) {
+  const int64_t loop = constant(call.args[0]);
+  if (call.intrinsic == Intrinsic::EndClaims) {
+    return emit([loop, warps = static_cast<int>(constant(call.args[1]))](Warp& warp) {
+      warp.block.claims.end(warp, loop, warps);
+    });
+  }
+  ClaimOperands operands{.loop = loop,
+                         .storage = constant(call.args[1]),
+                         .kind = static_cast<Claim>(constant(call.args[2])),
+                         .position = evaluate(call.args[3]),
+                         .value = evaluate(call.args[4]),
+                         .iteration = evaluate(call.args[5]),
+                         .buffer = call.text};
+  const size_t rank = constant(call.args[6]);
+  for (const Expr& arg : std::span(call.args).subspan(7)) {
+    (operands.indices.size() < rank ? operands.indices : operands.extents).push_back(evaluate(arg));
+  }
+  emit([operands](Warp& warp) { warp.block.claims.add(warp, operands); });
 }
 
 }  // namespace tilewright::sim

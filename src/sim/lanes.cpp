@@ -302,6 +302,14 @@ void choose(Register* file, const Operands& o) {
   }
 }
 
+void inherit_origin(Register* file, const Operands& o) {
+  for (const Value operand : {o.c, o.b, o.a}) {
+    if (file[operand.index].any_undefined() == 0) continue;
+    for (int word = 0; word < o.out.words(); ++word)
+      file[o.out.index + word].origin = file[operand.index].origin;
+  }
+}
+
 void copy_bits(Register* to, int64_t to_bit, const Register* from, int64_t from_bit, int bits,
                Mask lanes) {
   to += to_bit / 32;
@@ -325,6 +333,7 @@ void copy_bits(Register* to, int64_t to_bit, const Register* from, int64_t from_
       // Half a byte can make its byte defined, but cannot spoil the other half.
       const Mask incoming = source.undefined[down / 8 + byte] & (run < 8 ? undefined : kAllLanes);
       undefined = (undefined & ~lanes) | (incoming & lanes);
+      if ((incoming & lanes) != 0) to->origin = source.origin;
     }
   }
 }

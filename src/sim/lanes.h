@@ -35,6 +35,9 @@ void wrap(Register* file, const Operands& operands);
 /// `out` is `b` where `a` is true, and `c` elsewhere.
 void choose(Register* file, const Operands& operands);
 
+/// Blames an undefined `out` on whatever made its first undefined operand so.
+void inherit_origin(Register* file, const Operands& operands);
+
 /// Moves a run of bits in the given lanes. It is whole words, or lies within one word.
 void copy_bits(Register* to, int64_t to_bit, const Register* from, int64_t from_bit, int bits,
                Mask lanes);

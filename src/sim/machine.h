@@ -1,104 +1,61 @@
-// The state of a running kernel: a grid of blocks of warps.
+// The state of a running block and its warps.
 #pragma once
 
-#include <functional>
-#include <map>
-
-#include "runtime/formula.h"
-#include "runtime/tensor_map.h"
-#include "sim/lanes.h"
+#include "sim/claims.h"
+#include "sim/grid.h"
 
 namespace tilewright::sim {
 
-struct Warp;
 struct ThreadBlock;
 
-/// Acts on a warp's active lanes, of which there is always at least one.
-struct Instruction {
-  std::function<void(Warp&)> run;
-  Loc loc;
-  int rejoin = 0;  ///< The label to go to if `run` leaves no lane active.
-};
-
-/// One kernel, translated. A warp's registers are the constants, at negative indices; then the
-/// thread's, warp's and block's numbers; then variables, local buffers and temporaries.
-struct Code {
-  static constexpr int kThread = 0, kWarp = 1, kBlock = 2, kFirstFree = 5;
-
-  /// A constant that each launch fills in.
-  struct Scalar {
-    Value place;
-    int symbol;
-  };
-  /// A tensor, or a view of one.
-  struct Global {
-    size_t argument;  ///< Among the kernel's tensors.
-    std::vector<Formula> shape;
-    std::vector<Formula> storage_shape, storage_strides;
-    int storage_element_bits;
-  };
-
-  std::string name;
-  int threads = 0;
-  int64_t shared_bytes = 0;
-  bool cooperative = false;
-  std::vector<Instruction> instructions;
-  std::vector<size_t> labels;
-  std::vector<Register> constants;  ///< From index -1 down.
-  std::vector<Scalar> scalars;
-  std::vector<Global> globals;
-  int registers = kFirstFree;
-  int masks = 0;
-};
-
-/// One launch.
-struct Grid {
-  struct Global {
-    uint8_t* data;
-    int64_t bits;
-    std::vector<int64_t> shape;
-  };
-
-  std::shared_ptr<const Code> code;
-  std::array<int64_t, 3> extents;
-  std::vector<Register> initial_registers;
-  std::vector<Global> globals;
-  std::vector<TensorMapSpec> maps;
-  bool reports_undefined = true;
-  uint64_t changes = 0;  ///< Counts the stores that changed memory, to tell a spin from progress.
-};
-
-/// Asynchronous work that is committed in groups, and is done only when something waits for it.
+/// Asynchronous work that is committed in groups, and need not be done until something waits for
+/// it.
 class Groups {
  public:
   void issue(std::function<void()> work) { pending_.push_back(std::move(work)); }
-  void commit() { ends_.push_back(issued()); }
+  void commit(int32_t time) { ends_.push_back({issued(), time}); }
   /// Finishes all but the newest `groups` of the committed groups.
   void wait(size_t groups);
   /// Finishes the first `count` pieces that were ever issued.
   void finish(size_t count);
-
   size_t issued() const { return finished_ + pending_.size(); }
-  bool idle() const { return pending_.empty(); }
+  /// When the newest group that has been awaited was committed.
+  int32_t awaited() const { return awaited_.time; }
+  bool all_awaited() const { return awaited_.count == issued(); }
 
  private:
+  struct End {
+    size_t count = 0;
+    int32_t time = 0;
+  };
+
   std::vector<std::function<void()>> pending_;
-  std::vector<size_t> ends_;
+  std::vector<End> ends_;
   size_t finished_ = 0;
+  End awaited_;
 };
 
 /// What keeps a warp from going on.
 struct Wait {
   enum Kind : uint8_t {
     None,
-    Barrier,   ///< `object` is its id.
-    Mbarrier,  ///< `object` is its address.
-    Loop,      ///< It has been in a `While` for long, and lets others run.
-    Spin,      ///< The same, and nothing at all has changed since it last did so.
+    Barrier,    ///< `object` is its id.
+    Mbarrier,   ///< `object` is its address.
+    Registers,  ///< `object` is how many each thread asks for.
+    Loop,       ///< It has been in a `While` for long, and lets others run.
+    Spin,       ///< The same, and nothing at all has changed since it last did so.
   };
 
   Kind kind = None;
   uint32_t object = 0;
+};
+
+/// What wgmma and the thread itself have lately done to one register.
+struct RegisterUse {
+  Stamp gemm;
+  int columns = 0;  ///< Of that gemm, if it accumulates here; 0 if it reads its A here.
+  /// How many `wgmma.fence`s the warp had run when it last read and wrote the register.
+  int32_t read_after = 0, written_after = 0;
 };
 
 /// Lanes that take different sides of a branch run one side after the other, and then rejoin.
@@ -129,20 +86,32 @@ struct Warp {
   }
   void set(Value value, int lane, uint64_t bits, bool undefined) const;
   Mask undefined(Value value) const;
-
   /// The value that all active lanes must agree on.
   int64_t uniform(Value value, std::string_view what) const;
   /// The active lanes in which a condition holds.
   Mask decide(Value condition) const;
-  void require_defined(Mask undefined, std::string_view use) const;
+
+  /// The number of the current instruction.
+  uint32_t site() const { return current - code.instructions.data(); }
+  const Groups& groups(Unit unit, int lane) const;
+  /// Notes that the current instruction has read `what`, which is undefined. Gives the origin.
+  uint32_t blame(std::string what) const;
+
+  void require_defined(Value value, std::string_view use) const;
+  void report_undefined(int lane, uint32_t origin, std::string_view use) const;
   /// These two demand that all live lanes be active, and that all 32 be.
   void require_converged(std::string_view what) const;
   void require_full(std::string_view what) const;
-  /// Throws a `CheckError` at the current instruction.
-  [[noreturn]] void fail(int lane, std::string_view message) const;
+
+  // Faults at the current instruction. `report` follows the policy, and may return.
+  bool wants(Check check) const { return grid.policy.wants(check, current->loc); }
+  CheckError finding(Check check, int lane, std::string_view message) const;
+  void report(Check check, int lane, std::string_view message) const;
+  [[noreturn]] void fail(Check check, int lane, std::string_view message) const;
 
   ThreadBlock& block;
   Grid& grid;
+  const Code& code;
   const int index;
   std::vector<Register> registers;
   Register* const file;  ///< Register 0.
@@ -152,15 +121,21 @@ struct Warp {
   Mask live;                ///< The lanes that exist and have not left.
   Mask active;              ///< The ones that run the current instruction.
   std::vector<Mask> saved;  ///< Two for each enclosing branch or loop.
+
   Wait wait;
   bool ended = false;
-
   std::optional<bool> barrier_vote;  ///< Set when the barrier at which it last arrived opens.
   uint64_t trips = 0;                ///< Of all `While` loops.
   Snapshot last_pause;
 
   Groups gemms;
   std::array<Groups, kLanes> copies, store_reads, store_writes;
+
+  int32_t time = 1;
+  Clock known;
+  int32_t gemm_fences = 0;
+  std::vector<RegisterUse> register_uses;  ///< Empty in a kernel without wgmma.
+  int register_budget;                     ///< Of each thread.
 };
 
 /// `bar.sync`
@@ -168,14 +143,25 @@ struct NamedBarrier {
   std::vector<Warp*> arrived;
   int expected = 0;  ///< Warps; zero for all that are live.
   bool vote = false;
+  Clock clock;
 };
 
 struct Mbarrier {
   std::string name;
+  uint16_t number = 0;
+  int32_t time = 0;  ///< How many phases have ended at this address, over all initialisations.
+  Stamp initialised;
+  bool is_fenced = false;  ///< TMA can see that it is initialised.
+
   int64_t expected = 0;
   int64_t pending = 0;
   int64_t bytes = 0;
+  int64_t bytes_in_flight = 0;
   int64_t phase = 0;
+
+  Clock gathering, completed;  ///< Of the phases up to this one, and up to the last.
+  std::array<std::vector<Stamp>, 3> arrivals;  ///< By phase, for this one and the two before.
+  std::vector<Stamp> waits;                    ///< Those that the last phase let pass.
 };
 
 /// Asynchronous work that reports to an mbarrier.
@@ -189,14 +175,24 @@ struct ThreadBlock {
   ThreadBlock(Grid& grid, int64_t number);
   ThreadBlock(const ThreadBlock&) = delete;
 
-  std::string str() const;  ///< `block (1, 0, 0)`
+  std::string str() const { return grid.block_name(number); }
 
   Grid& grid;
-  const std::array<int64_t, 3> index;
+  const uint32_t number;
   SharedMemory shared;
+  Shadow shadow;
+  Claims claims;
+  std::map<uint32_t, std::string> undefined_reads;  ///< The latest, by origin.
+  uint32_t stored_origin = 0;  ///< Of the latest undefined value to go to shared memory.
   std::vector<std::unique_ptr<Warp>> warps;  ///< In the order of their turns.
   int live_warps;
+  int spare_registers = 0;  ///< That warps have given up, counted for one lane.
+
   std::array<NamedBarrier, 16> barriers;
+  Clock departed;                       ///< Of the warps that have ended.
+  const Warp* first_through = nullptr;  ///< The first to run to the end, rather than leave.
+  /// The first time that warps met at a barrier from two lines: one warp's, and another's.
+  std::optional<std::pair<Stamp, Stamp>> first_mismatch;
   std::map<uint32_t, Mbarrier> mbarriers;
   std::vector<Delivery> deliveries;  ///< In order of issue.
 };

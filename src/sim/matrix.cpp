@@ -1,5 +1,6 @@
 #include "sim/matrix.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "support/check.h"
@@ -63,8 +64,8 @@ Lines<N> from_shared(const SharedMemory& shared, const Descriptor& matrix, bool 
   Lines<N> out;
   const auto read = [&](uint32_t address, void* values, void* undefined) {
     if (size_t{address} + 16 > shared.bytes.size()) {
-      throw Fault(format("out of bounds: wgmma reads shared byte {}, but the block has {}", address,
-                         shared.bytes.size()));
+      throw Fault(Check::Bounds, format("wgmma reads shared byte {}, but the block has {}", address,
+                                        shared.bytes.size()));
     }
     std::memcpy(values, &shared.bytes[address], 16);
     std::memcpy(undefined, &shared.undefined[address], 16);
@@ -140,9 +141,9 @@ void for_each_element(const SharedMemory& shared, const Register& addresses, boo
     for (int row = 0; row < 8; ++row) {
       const uint32_t address = addresses.lanes[8 * j + row];
       if (address % 16 != 0 || size_t{address} + 16 > shared.bytes.size()) {
-        throw Fault(format("{}: lane {} puts a row of 16 bytes at shared byte {} of {}",
-                           address % 16 != 0 ? "misaligned" : "out of bounds", 8 * j + row, address,
-                           shared.bytes.size()));
+        throw Fault(address % 16 != 0 ? Check::Alignment : Check::Bounds,
+                    format("lane {} puts a row of 16 bytes at shared byte {} of {}", 8 * j + row,
+                           address, shared.bytes.size()));
       }
       for (int column = 0; column < 8; ++column) {
         const auto [g, i] = transpose ? std::pair(column, row) : std::pair(row, column);
@@ -186,9 +187,22 @@ void wgmma(const Wgmma& op, int warp, const SharedMemory& shared, const Register
   }
 }
 
+void for_each_piece(const Wgmma& op, int warp, bool a_in_registers,
+                    FunctionRef<void(uint32_t)> visit) {
+  const auto visit_lines = [&](uint64_t descriptor, bool mn_major, int first, int count) {
+    const Descriptor matrix(descriptor);
+    for (int piece = 0; piece < 2 * count; ++piece) {
+      visit(mn_major ? matrix.mn_major(2 * first + piece / 16 * 16, piece % 16)
+                     : matrix.k_major(first + piece / 2, piece % 2 * 16));
+    }
+  };
+  if (!a_in_registers) visit_lines(op.a_descriptor, op.transpose_a, kRows * warp, kRows);
+  visit_lines(op.b_descriptor, op.transpose_b, 0, op.n);
+}
+
 void ldmatrix(const SharedMemory& shared, const Register& addresses, bool transpose,
               std::span<Register> matrices) {
-  for (Register& matrix : matrices) matrix.undefined = {};
+  std::ranges::fill(matrices, Register{});
   for_each_element(shared, addresses, transpose, static_cast<int>(matrices.size()),
                    [&](int j, int lane, int byte, uint32_t address) {
                      std::memcpy(bytes_of(matrices[j], lane) + byte, &shared.bytes[address], 2);

@@ -14,6 +14,7 @@
 
 #include "sim/hardware.h"
 #include "sim/tensor_core.h"
+#include "support/function_ref.h"
 
 namespace tilewright::sim {
 
@@ -37,6 +38,10 @@ struct Wgmma {
 /// Computes the 16 rows that belong to `warp`, the warp's place in its warpgroup. `a` is four
 /// registers, or null to read A from shared memory.
 void wgmma(const Wgmma& op, int warp, const SharedMemory& shared, const Register* a, Register* d);
+
+/// The shared address of each 16 bytes that `wgmma` reads.
+void for_each_piece(const Wgmma& op, int warp, bool a_in_registers,
+                    FunctionRef<void(uint32_t address)> visit);
 
 /// Moves one 8 x 8 matrix of 16-bit elements per register. Lane 8j + i holds the address of row i
 /// of matrix j.

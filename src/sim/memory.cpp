@@ -2,28 +2,39 @@
 
 #include <cmath>
 
+#include "sim/registers.h"
+#include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
 
 namespace tilewright::sim {
 namespace {
 
-/// Memory that is addressed by bytes. Global memory is always defined, and has no such flags.
+/// Memory that is addressed by bytes. A tensor that the caller brings has no flags: it is all
+/// defined.
 struct Bytes {
   uint8_t* data;
   uint8_t* undefined;
 };
 
 Bytes bytes_of(const Warp& warp, const Access& access) {
-  if (access.buffer->scope == Scope::Global) return {warp.grid.globals[access.base].data, nullptr};
+  if (access.buffer->scope == Scope::Global)
+    return {warp.grid.globals[access.base].data, warp.grid.globals[access.base].undefined};
   SharedMemory& shared = warp.block.shared;
   return {shared.bytes.data() + access.base, shared.undefined.data() + access.base};
 }
 
-std::string join(const std::vector<int64_t>& numbers) {
+std::string join(std::span<const int64_t> numbers) {
   std::string text;
   for (const int64_t number : numbers) text += format("{}{}", text.empty() ? "" : ", ", number);
   return text;
+}
+
+std::vector<int64_t> index_of(const Warp& warp, const Access& access, int lane) {
+  std::vector<int64_t> index;
+  index.reserve(access.indices.size());
+  for (const Value i : access.indices) index.push_back(warp.integer(i, lane));
+  return index;
 }
 
 void check_indices(const Warp& warp, const Access& access, const std::vector<int64_t>& shape,
@@ -37,15 +48,33 @@ void check_indices(const Warp& warp, const Access& access, const std::vector<int
     for_each_lane(outside != 0 ? lanes : 0, [&](int lane) {
       if (static_cast<uint64_t>(warp.integer(index, lane)) < static_cast<uint64_t>(shape[d]))
         return;
-      warp.fail(lane, format("out of bounds: `{}` is outside its shape, ({})",
-                             access.str(warp, lane), join(shape)));
+      report_index(warp, lane, access.buffer->name, index_of(warp, access, lane), shape);
     });
   }
 }
 
-/// Calls `visit(position, lanes)` for each set of active lanes that name the same registers.
+void count_traffic(const Warp& warp, const Access& access, uint64_t start_bits,
+                   const Positions& positions, Mask lanes) {
+  Traffic& traffic = warp.grid.survey->at(warp.current->loc);
+  std::array<int64_t, kLanes> by_lane{};
+  by_lane.fill(-1);
+  std::vector<uint64_t> addresses;
+  for_each_lane(lanes, [&](int lane) {
+    by_lane[lane] =
+        static_cast<int64_t>(addresses.emplace_back((start_bits + positions[lane]) / 8));
+  });
+  const int bytes = (access.bits + 7) / 8;
+  access.buffer->scope == Scope::Shared ? traffic.add_shared(by_lane, bytes)
+                                        : traffic.add_global(std::move(addresses), bytes);
+}
+
+/// Calls `use(position, lanes)` for each set of active lanes that name the same registers.
 template <class Visit>
-void for_each_position(const Warp& warp, const Access& access, Visit visit) {
+void for_each_position(Warp& warp, const Access& access, bool writes, Visit use) {
+  const auto visit = [&](int64_t position, Mask lanes) {
+    touch_registers(warp, access, position, writes);
+    use(position, lanes);
+  };
   if (access.fixed) return visit(*access.fixed, warp.active);
   const Positions positions = locate(warp, access, warp.active);
   for (Mask left = warp.active; left != 0;) {
@@ -73,14 +102,30 @@ T read(const uint8_t* from) {
 }
 
 void check_stored(const Warp& warp, const Access& access, const Register* value) {
-  if (access.buffer->scope != Scope::Global) return;
-  Mask undefined = 0;
-  for (int byte = 0; 8 * byte < access.bits; ++byte)
-    undefined |= value[byte / 4].undefined[byte % 4];
-  undefined &= warp.active;
-  if (undefined == 0) return;
-  warp.require_defined(undefined,
-                       format("what is stored to `{}`", access.str(warp, first_lane(undefined))));
+  const bool is_shared = access.buffer->scope == Scope::Shared;
+  if (!is_shared && warp.grid.globals[access.base].is_scratch) return;
+  for (int byte = 0; 8 * byte < access.bits; ++byte) {
+    const Mask undefined = value[byte / 4].undefined[byte % 4] & warp.active;
+    if (undefined == 0) continue;
+    if (is_shared) return void(warp.block.stored_origin = value[byte / 4].origin);
+    const int lane = first_lane(undefined);
+    const int64_t further = 8 * byte / access.buffer->type.total_bits();
+    return warp.report_undefined(lane, value[byte / 4].origin,
+                                 format("what is stored to `{}`", access.str(warp, lane, further)));
+  }
+}
+
+/// Notes which element made a load undefined.
+void blame_load(Warp& warp, const Access& access, Register* out) {
+  for (int byte = 0; 8 * byte < access.bits; ++byte) {
+    const Mask undefined = out[byte / 4].undefined[byte % 4];
+    if (undefined == 0) continue;
+    const int64_t further = 8 * byte / access.buffer->type.total_bits();
+    const uint32_t origin =
+        warp.blame(format("`{}`", access.str(warp, first_lane(undefined), further)));
+    for (int word = 0; 32 * word < access.bits; ++word) out[word].origin = origin;
+    return;
+  }
 }
 
 uint64_t combine(Intrinsic kind, Type type, bool flushes, uint64_t old, uint64_t operand) {
@@ -97,20 +142,40 @@ uint64_t combine(Intrinsic kind, Type type, bool flushes, uint64_t old, uint64_t
   return encode(type, flush(flush(a) + flush(b)));
 }
 
+void watch_atomic(Warp& warp, const Access& access, const Positions& positions, MemoryOrder order) {
+  const Watcher watcher(warp, access);
+  if (watcher.is_idle()) return;
+  const bool acquires = order != MemoryOrder::Relaxed && order != MemoryOrder::Release;
+  const bool releases = order != MemoryOrder::Relaxed && order != MemoryOrder::Acquire;
+  for_each_lane(warp.active, [&](int lane) {
+    if (acquires) subscribe(warp, watcher.channel(positions[lane]));
+    watcher.update(lane, positions[lane], access.bits);
+  });
+  if (!releases) return;
+  const Clock all = publish(warp);
+  for_each_lane(warp.active, [&](int lane) { watcher.channel(positions[lane]).join(all); });
+}
+
 }  // namespace
 
-std::string Access::str(const Warp& warp, int lane) const {
-  std::vector<int64_t> index;
-  index.reserve(indices.size());
-  for (const Value i : indices) index.push_back(warp.integer(i, lane));
+std::string Access::str(const Warp& warp, int lane, int64_t further) const {
+  std::vector<int64_t> index = index_of(warp, *this, lane);
+  if (!index.empty()) index.back() += further;
   return format("{}[{}]", buffer->name, join(index));
+}
+
+void report_index(const Warp& warp, int lane, std::string_view buffer,
+                  std::span<const int64_t> index, std::span<const int64_t> shape) {
+  warp.report(Check::Bounds, lane,
+              format("`{}[{}]` is outside its shape, ({})", buffer, join(index), join(shape)));
 }
 
 Positions locate(const Warp& warp, const Access& access, Mask lanes) {
   const Scope scope = access.buffer->scope;
   const Grid::Global* global = scope == Scope::Global ? &warp.grid.globals[access.base] : nullptr;
   if (const Mask undefined = warp.undefined(access.offset) & lanes; undefined != 0) {
-    warp.require_defined(undefined, format("an index into `{}`", access.buffer->name));
+    warp.report_undefined(first_lane(undefined), warp[access.offset].origin,
+                          format("an index into `{}`", access.buffer->name));
   }
   check_indices(warp, access, global != nullptr ? global->shape : access.shape, lanes);
 
@@ -124,16 +189,26 @@ Positions locate(const Warp& warp, const Access& access, Mask lanes) {
   for_each_lane(lanes, [&](int lane) {
     const int64_t offset = warp.integer(access.offset, lane);
     if (offset < 0 || offset > limit || offset * element_bits + access.bits > limit) {
-      warp.fail(lane, format("out of bounds: {} bytes at `{}` are at element {} of a storage of {}",
-                             (access.bits + 7) / 8, access.str(warp, lane), offset,
-                             limit / element_bits));
+      const std::string message =
+          format("{} bytes at `{}` are at element {} of a storage of {}", (access.bits + 7) / 8,
+                 access.str(warp, lane), offset, limit / element_bits);
+      // A GPU lets a block stray anywhere in its own shared memory.
+      const double bit = 8.0 * access.base + static_cast<double>(offset) * element_bits;
+      const bool is_harmless =
+          scope == Scope::Shared && element_bits >= 8 && bit >= 0 &&
+          bit + access.bits <= 8.0 * static_cast<double>(warp.code.shared_bytes);
+      if (!is_harmless) warp.fail(Check::Bounds, lane, message);
+      warp.report(Check::Bounds, lane, message);
     }
     positions[lane] = offset * element_bits;
     if (((start + positions[lane]) & (alignment - 1)) != 0) {
-      warp.fail(lane, format("misaligned: `{}` is not at a multiple of {} bytes",
-                             access.str(warp, lane), alignment / 8));
+      warp.fail(
+          Check::Alignment, lane,
+          format("`{}` is not at a multiple of {} bytes", access.str(warp, lane), alignment / 8));
     }
   });
+  if (warp.grid.survey != nullptr && access.moves_data && scope != Scope::Local)
+    count_traffic(warp, access, start, positions, lanes);
   return positions;
 }
 
@@ -153,17 +228,19 @@ Register* registers_at(const Warp& warp, const Access& access) {
   return warp.file + access.base + locate(warp, access, warp.active)[first_lane(warp.active)] / 32;
 }
 
-void load(const Warp& warp, const Access& access, Register* out) {
+void load(Warp& warp, const Access& access, Register* out) {
   const int words = (access.bits + 31) / 32;
   std::fill_n(out, words, Register{});
   if (access.buffer->scope == Scope::Local) {
     if (access.bits < 8) out->undefined[0] = warp.active;
-    return for_each_position(warp, access, [&](int64_t position, Mask lanes) {
+    return for_each_position(warp, access, false, [&](int64_t position, Mask lanes) {
       copy_bits(out, 0, warp.file + access.base, position, access.bits, lanes);
     });
   }
   const Positions positions = locate(warp, access, warp.active);
   const Bytes memory = bytes_of(warp, access);
+  if (const Watcher watcher(warp, access); !watcher.is_idle())
+    for_each_lane(warp.active, [&](int lane) { watcher.read(lane, positions[lane], access.bits); });
   with_piece(access, [&]<class Piece>(Piece) {
     for_each_lane(warp.active, [&](int lane) {
       for (int word = 0; word < words; ++word) {
@@ -177,17 +254,19 @@ void load(const Warp& warp, const Access& access, Register* out) {
       }
     });
   });
+  blame_load(warp, access, out);
 }
 
-void store(const Warp& warp, const Access& access, const Register* value) {
+void store(Warp& warp, const Access& access, const Register* value) {
   if (access.buffer->scope == Scope::Local) {
-    return for_each_position(warp, access, [&](int64_t position, Mask lanes) {
+    return for_each_position(warp, access, true, [&](int64_t position, Mask lanes) {
       copy_bits(warp.file + access.base, position, value, 0, access.bits, lanes);
     });
   }
   const Positions positions = locate(warp, access, warp.active);
   check_stored(warp, access, value);
   const Bytes memory = bytes_of(warp, access);
+  const Watcher watcher(warp, access);
   bool changed = false;
   with_piece(access, [&]<class Piece>(Piece) {
     for_each_lane(warp.active, [&](int lane) {
@@ -205,6 +284,9 @@ void store(const Warp& warp, const Access& access, const Register* value) {
           undefined = value[word].undefined[byte] >> lane & (access.bits < 8 ? undefined : 1);
         }
       }
+      const auto low = static_cast<uint8_t>(value->lanes[lane]);
+      watcher.write(lane, positions[lane], access.bits,
+                    access.bits < 8 ? &low : memory.data + positions[lane] / 8);
     });
   });
   warp.grid.changes += changed ? 1 : 0;
@@ -222,13 +304,16 @@ void compute_address(const Warp& warp, const Access& access, Value out) {
   });
 }
 
-void update_atomically(const Warp& warp, Intrinsic kind, const Access& access, Value value,
-                       std::optional<Value> old) {
+void update_atomically(Warp& warp, Intrinsic kind, MemoryOrder order, const Access& access,
+                       Value value, std::optional<Value> old) {
   const Type type = value.type.scalar();
   TILE_CHECK(access.buffer->in_memory() && type.bits >= 8);
   const Positions positions = locate(warp, access, warp.active);
   check_stored(warp, access, &warp[value]);
   const Bytes memory = bytes_of(warp, access);
+  watch_atomic(warp, access, positions, order);
+  const bool is_output =
+      access.buffer->scope == Scope::Global && !warp.grid.globals[access.base].is_scratch;
   const bool flushes = type == f32 && access.buffer->scope == Scope::Global;
   const Mask undefined_values = warp.undefined(value);
   const int size = type.bytes();
@@ -238,12 +323,16 @@ void update_atomically(const Warp& warp, Intrinsic kind, const Access& access, V
     const int total = value.type.bytes();
     uint8_t* flags = memory.undefined == nullptr ? nullptr : memory.undefined + at;
     const bool was_undefined = flags != nullptr && std::memchr(flags, 1, total) != nullptr;
+    const uint32_t origin = was_undefined ? warp.blame(format("`{}`", access.str(warp, lane))) : 0;
+    if (was_undefined && is_output)
+      warp.report_undefined(lane, origin, format("the result in `{}`", access.str(warp, lane)));
     if (flags != nullptr)
       std::memset(flags, was_undefined || has(undefined_values, lane) ? 1 : 0, total);
     if (old) {
       uint64_t before = 0;
       std::memcpy(&before, memory.data + at, std::min(total, 8));
       warp.set(*old, lane, before, was_undefined);
+      if (was_undefined) warp[*old].origin = origin;
     }
     for (int byte = 0; byte < total; byte += size) {
       const uint64_t operand = warp.bits({value.index + byte / 4, type}, lane) >> 8 * (byte % 4);
@@ -255,6 +344,18 @@ void update_atomically(const Warp& warp, Intrinsic kind, const Access& access, V
       warp.grid.changes += after != before ? 1 : 0;
     }
   });
+}
+
+void blame_operands(Warp& warp, std::span<Register> results,
+                    std::initializer_list<std::span<const Register>> operands) {
+  for (Register& result : results) {
+    if (result.any_undefined() == 0 || result.origin != 0) continue;
+    for (const auto operand : operands) {
+      for (const Register& r : operand)
+        result.origin = r.any_undefined() != 0 ? r.origin : result.origin;
+    }
+    if (result.origin == 0) result.origin = warp.blame("a part of a shared tile");
+  }
 }
 
 }  // namespace tilewright::sim

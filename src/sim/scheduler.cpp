@@ -3,118 +3,222 @@
 #include <algorithm>
 
 #include "sim/barriers.h"
+#include "sim/mbarriers.h"
 #include "support/check.h"
 
 namespace tilewright::sim {
 namespace {
 
 constexpr uint64_t kTripsPerTurn = 256;
-/// A block may spin on what a later one writes. An H100 runs at least this many at once.
-constexpr size_t kMostResidentBlocks = 132;
+constexpr int64_t kMostSurveyedSteps = 20'000'000;
+/// After so many rounds without a change to memory, a random schedule stops cutting turns short,
+/// since only whole turns show that every warp spins.
+constexpr int kMostIdleRounds = 256;
 
 /// What came of a turn. A block has done the most that any of its warps has.
 enum class Outcome : uint8_t { Stuck, Spun, Looped, Advanced };
 
 void retire(Warp& warp) {
   for_each_lane(kAllLanes, [&](int lane) {
-    if (!warp.store_reads[lane].idle()) {
-      warp.fail(lane, "a thread ends while its TMA store may still be reading shared memory");
+    if (!warp.store_reads[lane].all_awaited()) {
+      warp.report(Check::Async, lane,
+                  "a thread ends while its TMA store may still be reading shared memory");
     }
+    warp.store_reads[lane].finish(warp.store_reads[lane].issued());
     warp.store_writes[lane].finish(warp.store_writes[lane].issued());
   });
   warp.ended = true;
-  leave_barriers(warp.block);
+  leave_barriers(warp);
 }
 
-/// Runs the warp until it ends or has to wait.
-Outcome take_turn(Warp& warp) {
-  const Code& code = *warp.grid.code;
+/// Runs the warp until it ends or has to wait, or for so many instructions.
+Outcome take_turn(Warp& warp, uint64_t most) {
+  const Code& code = warp.code;
   warp.wait = {};
   try {
-    for (bool advanced = false; warp.next < code.instructions.size(); advanced = true) {
+    for (uint64_t done = 0; warp.next < code.instructions.size(); ++done) {
+      if (done == most) return Outcome::Advanced;
       warp.current = &code.instructions[warp.next++];
+      if (++warp.grid.steps > warp.grid.last_step) throw CheckError(*warp.grid.postponed);
       warp.current->run(warp);
       if (warp.active == 0) warp.next = code.labels[warp.current->rejoin];
       if (warp.wait.kind == Wait::None) continue;
       if (warp.wait.kind == Wait::Loop) return Outcome::Looped;
       if (warp.wait.kind == Wait::Spin) return Outcome::Spun;
       --warp.next;
-      return advanced ? Outcome::Advanced : Outcome::Stuck;
+      return done > 0 ? Outcome::Advanced : Outcome::Stuck;
     }
     retire(warp);
   } catch (const Fault& fault) {
-    warp.fail(first_lane(warp.active) % kLanes, fault.what());
+    warp.fail(fault.check, first_lane(warp.active) % kLanes, fault.what());
   }
   return Outcome::Advanced;
 }
 
+std::string describe_state(const Warp& warp) {
+  switch (warp.wait.kind) {
+    case Wait::Barrier: return describe_barrier_wait(warp);
+    case Wait::Mbarrier: return describe_mbarrier_wait(warp);
+    case Wait::Registers:
+      return format("to grow from {} registers to {}, but only {} have been given up",
+                    warp.register_budget, warp.wait.object, warp.block.spare_registers);
+    default: return "in a loop that changes nothing";
+  }
+}
+
+/// Some waits show by themselves what is wrong.
+Check diagnose(const Warp& warp) {
+  if (warp.wait.kind == Wait::Registers) return Check::Registers;
+  const bool has_all_arrivals =
+      warp.wait.kind == Wait::Mbarrier && warp.block.mbarriers[warp.wait.object].pending == 0;
+  return has_all_arrivals ? Check::Bytes : Check::Deadlock;
+}
+
 [[noreturn]] void report_deadlock(ThreadBlock& block) {
-  struct Waiters {
+  struct Alike {
     Loc loc;
-    std::string what;
+    std::string what;  ///< Empty if they have ended.
     int first, last;
   };
-  std::vector<Waiters> all;
+  std::vector<Alike> all;
+  const Warp* culprit = nullptr;
   std::ranges::sort(block.warps, {}, [](const auto& warp) { return warp->index; });
   for (const auto& warp : block.warps) {
-    if (warp->ended) continue;
-    const Waiters one{warp->current->loc, describe_wait(*warp), warp->index, warp->index};
-    const bool joins = !all.empty() && all.back().last + 1 == one.first &&
-                       all.back().what == one.what && all.back().loc.line == one.loc.line;
+    const Alike one{warp->ended ? Loc::unknown() : warp->current->loc,
+                    warp->ended ? "" : describe_state(*warp), warp->index, warp->index};
+    const bool joins =
+        !all.empty() && all.back().what == one.what && all.back().loc.line == one.loc.line;
     joins ? void(++all.back().last) : all.push_back(one);
+    const bool explains_more = culprit == nullptr || (diagnose(*culprit) == Check::Deadlock &&
+                                                      diagnose(*warp) != Check::Deadlock);
+    if (!warp->ended && explains_more) culprit = warp.get();
   }
-  CheckError error(all.at(0).loc, format("deadlock: no warp of {} in `{}` can go on", block.str(),
-                                         block.grid.code->name));
+  CheckError error =
+      make_finding(diagnose(*culprit), culprit->current->loc,
+                   format("no warp of {} in `{}` can go on", block.str(), culprit->code.name));
   for (const auto& [loc, what, first, last] : all) {
-    error = std::move(error).note(loc, first == last
-                                           ? format("warp {} waits {}", first, what)
-                                           : format("warps {} to {} wait {}", first, last, what));
+    const bool is_one = first == last;
+    const std::string who =
+        is_one ? format("warp {}", first) : format("warps {} to {}", first, last);
+    error = std::move(error).note(
+        loc, what.empty() ? format("{} {} ended", who, is_one ? "has" : "have")
+                          : format("{} {} {}", who, is_one ? "waits" : "wait", what));
   }
   throw CheckError(error);
 }
 
-/// Copies land only when no warp can do anything else.
-Outcome take_turn(ThreadBlock& block, bool& loops) {
+/// Puts the warps in another order, and finishes some asynchronous work before it is needed.
+void stir(ThreadBlock& block) {
+  auto& random = block.grid.random;
+  // Not `std::shuffle`, whose order differs between libraries.
+  for (size_t i = block.warps.size(); i > 1; --i)
+    std::swap(block.warps[i - 1], block.warps[random() % i]);
+
+  Warp& warp = *block.warps.front();
+  const auto hurry = [](Groups& groups) { groups.finish(groups.issued()); };
+  if (random() % 4 == 0) hurry(warp.gemms);
+  if (random() % 4 == 0) std::ranges::for_each(warp.copies, hurry);
+  if (random() % 4 == 0) {
+    std::ranges::for_each(warp.store_reads, hurry);
+    std::ranges::for_each(warp.store_writes, hurry);
+  }
+  auto& deliveries = block.deliveries;
+  for (uint64_t count = random() % (2 * deliveries.size() + 1) / 4; count > 0; --count) {
+    const auto one = deliveries.begin() + static_cast<ptrdiff_t>(random() % deliveries.size());
+    one->land();
+    deliveries.erase(one);
+  }
+}
+
+/// Unless the schedule is random, copies land only when no warp can do anything else.
+Outcome take_turn(ThreadBlock& block, bool at_random, bool& loops) {
+  auto& random = block.grid.random;
   Outcome outcome = Outcome::Stuck;
+  if (at_random) stir(block);
   for (const auto& warp : block.warps) {
     if (warp->ended) continue;
-    const Outcome own = take_turn(*warp);
+    const uint64_t longest = at_random ? uint64_t{1} << random() % 12 : 0;
+    const Outcome own = take_turn(*warp, at_random ? 1 + random() % longest : UINT64_MAX);
     loops |= own == Outcome::Spun || own == Outcome::Looped;
     outcome = std::max(outcome, own);
   }
   if (outcome != Outcome::Advanced && deliver(block)) return Outcome::Advanced;
   if (outcome == Outcome::Stuck) report_deadlock(block);
-  if (block.live_warps > 0) return outcome;
-
-  for (const Delivery& delivery : block.deliveries) {
-    if (delivery.tensor_load == nullptr) continue;
-    throw CheckError(
-        delivery.tensor_load->loc,
-        format("{} of `{}` ends with this TMA load in flight", block.str(), block.grid.code->name));
-  }
   return outcome;
 }
 
-}  // namespace
+void check_nothing_in_flight(const ThreadBlock& block) {
+  Policy& policy = block.grid.policy;
+  for (const Delivery& delivery : block.deliveries) {
+    const Instruction* load = delivery.tensor_load;
+    if (load == nullptr || !policy.wants(Check::Async, load->loc)) continue;
+    policy.report(Check::Async, make_finding(Check::Async, load->loc,
+                                             format("{} of `{}` ends with this TMA load in flight",
+                                                    block.str(), block.grid.code->name)));
+  }
+}
 
-void run_grid(Grid& grid) {
+void run_blocks(Grid& grid) {
   const int64_t total = grid.extents[0] * grid.extents[1] * grid.extents[2];
   size_t capacity = grid.code->cooperative ? kMostResidentBlocks : kResidentBlocks;
   std::vector<std::unique_ptr<ThreadBlock>> resident;
+  int idle_rounds = 0;
   for (int64_t started = 0; started < total || !resident.empty();) {
     while (started < total && resident.size() < capacity) {
       resident.push_back(std::make_unique<ThreadBlock>(grid, started++));
+      grid.has_ended.push_back(false);
     }
+    const bool at_random = grid.schedule != 0 && idle_rounds < kMostIdleRounds;
+    if (at_random) std::swap(resident.front(), resident[grid.random() % resident.size()]);
+    const uint64_t changes = grid.changes;
     Outcome outcome = Outcome::Stuck;
     bool loops = false;
-    for (const auto& block : resident) outcome = std::max(outcome, take_turn(*block, loops));
+    for (const auto& block : resident) {
+      outcome = std::max(outcome, take_turn(*block, at_random, loops));
+      if (block->live_warps > 0) continue;
+      check_nothing_in_flight(*block);
+      grid.has_ended[block->number] = true;
+    }
+    idle_rounds = grid.changes == changes ? std::min(idle_rounds + 1, kMostIdleRounds) : 0;
     std::erase_if(resident, [](const auto& block) { return block->live_warps == 0; });
-
     if (loops && started < total && capacity < kMostResidentBlocks) {
       ++capacity;
     } else if (outcome == Outcome::Spun) {
       report_deadlock(*resident.front());
     }
+  }
+}
+
+}  // namespace
+
+void run_grid(Grid& grid) {
+  try {
+    run_blocks(grid);
+  } catch (const CheckError& finding) {
+    const std::string_view kind = finding.kind();
+    if (!grid.postponed || kind == "race" || kind == "async") throw;
+  }
+  if (grid.postponed) throw CheckError(*grid.postponed);
+}
+
+void survey_grid(Grid& grid) {
+  constexpr int kSteps = 4096;
+  Survey::Launch& survey = *grid.survey;
+  survey.blocks = grid.extents[0] * grid.extents[1] * grid.extents[2];
+  ThreadBlock block(grid, 0);
+  try {
+    while (block.live_warps > 0 && grid.steps < kMostSurveyedSteps) {
+      Outcome outcome = Outcome::Stuck;
+      for (const auto& warp : block.warps) {
+        if (!warp->ended) outcome = std::max(outcome, take_turn(*warp, kSteps));
+      }
+      if (outcome != Outcome::Advanced && !deliver(block) && outcome <= Outcome::Spun)
+        report_deadlock(block);
+    }
+    if (block.live_warps > 0) survey.cut_short = "the block runs for long";
+  } catch (const CheckError& finding) {
+    const std::string_view text = finding.what();
+    survey.cut_short = text.substr(0, text.find('\n'));
   }
 }
 

@@ -1,16 +1,39 @@
 #include "sim/simulator.h"
 
+#include <charconv>
+
 #include "runtime/host.h"
 #include "sim/scheduler.h"
 #include "sim/tma.h"
 #include "sim/translator.h"
+#include "support/check.h"
 #include "support/files.h"
 
 namespace tilewright::sim {
 namespace {
 
-Grid::Global measure(const Code::Global& global, const Dispatch& dispatch) {
-  Grid::Global out{static_cast<uint8_t*>(dispatch.tensors[global.argument])};
+/// The memory that a call has allocated, and which of its bytes nothing has written yet.
+struct Unwritten {
+  Blank memory;
+  std::vector<uint8_t> flags;
+};
+using CallState = std::vector<Unwritten>;
+
+uint64_t schedule_from_environment() {
+  const std::string text = environment("TILEWRIGHT_SCHEDULE").value_or("0");
+  uint64_t seed = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seed);
+  if (error == std::errc{} && *end == '\0') return seed;
+  throw Error(Loc::unknown(), format("TILEWRIGHT_SCHEDULE is a whole number, not `{}`", text));
+}
+
+Setup::Global measure(const Code::Global& global, void* data, const Dispatch& dispatch) {
+  Setup::Global out{static_cast<uint8_t*>(data)};
+  for (Unwritten& blank : *static_cast<CallState*>(dispatch.state.get())) {
+    if (blank.memory.data != data) continue;
+    out.undefined = blank.flags.data();
+    out.is_scratch = !blank.memory.is_output;
+  }
   for (const Formula& extent : global.shape) out.shape.push_back(extent(dispatch.values));
   int64_t last = 0;
   for (size_t d = 0; d < global.storage_shape.size(); ++d) {
@@ -18,60 +41,110 @@ Grid::Global measure(const Code::Global& global, const Dispatch& dispatch) {
     if (extent == 0) return out;
     last += (extent - 1) * global.storage_strides[d](dispatch.values);
   }
-  out.bits = ((last + 1) * global.storage_element_bits + 7) / 8 * 8;
+  out.bits = ((last + 1) * storage(global.buffer)->type.total_bits() + 7) / 8 * 8;
   return out;
 }
 
-/// The grid owns all that it needs, so that a graph can run it after the call has returned.
-Grid prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch) {
-  Grid grid{code, dispatch.grid, {code->constants.rbegin(), code->constants.rend()}};
-  grid.initial_registers.resize(code->constants.size() + code->registers);
-  Register* file = &grid.initial_registers[code->constants.size()];
+/// A caller may pass one tensor for two parameters, so this goes by addresses.
+void watch_what_is_written(Setup& setup) {
+  for (size_t i = 0; i < setup.globals.size(); ++i) {
+    if (!setup.code->globals[i].written) continue;
+    const auto begin = reinterpret_cast<uintptr_t>(setup.globals[i].data);
+    const uintptr_t end = begin + setup.globals[i].bits / 8;
+    for (Setup::Global& other : setup.globals) {
+      const auto start = reinterpret_cast<uintptr_t>(other.data);
+      other.is_watched |= start < end && begin < start + other.bits / 8;
+    }
+  }
+}
+
+Setup prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch,
+              uint64_t schedule) {
+  Setup setup{code,
+              dispatch.state,
+              Policy(environment("TILEWRIGHT_CHECK").value_or("")),
+              schedule != 0 ? schedule : schedule_from_environment(),
+              dispatch.grid,
+              {code->constants.rbegin(), code->constants.rend()}};
+  setup.initial_registers.resize(code->constants.size() + code->registers);
+  Register* file = &setup.initial_registers[code->constants.size()];
   for (const auto& [place, symbol] : code->scalars) {
     const int64_t bits = dispatch.values.at(symbol);
     for (int word = 0; word < place.words(); ++word)
       file[place.index + word] = broadcast(bits >> 32 * word);
   }
-  for (const Code::Global& global : code->globals)
-    grid.globals.push_back(measure(global, dispatch));
-  grid.maps.assign(dispatch.maps.begin(), dispatch.maps.end());
-  try {
-    for (const TensorMapSpec& map : grid.maps) check_tensor_map(map);
-  } catch (const Fault& fault) {
-    throw CheckError(dispatch.values.symbols().loc(), fault.what());
+  for (const Code::Global& global : code->globals) {
+    const bool is_mapped = setup.globals.size() < dispatch.maps.size();
+    void* data =
+        is_mapped ? dispatch.maps[global.argument].base : dispatch.tensors[global.argument];
+    setup.globals.push_back(measure(global, data, dispatch));
   }
-  grid.reports_undefined = environment("TILEWRIGHT_CHECK") != "off";
-  return grid;
+  watch_what_is_written(setup);
+  setup.maps.assign(dispatch.maps.begin(), dispatch.maps.end());
+  try {
+    for (const TensorMapSpec& map : setup.maps) check_tensor_map(map);
+  } catch (const Fault& fault) {
+    throw make_finding(fault.check, dispatch.values.symbols().loc(), fault.what());
+  }
+  return setup;
 }
 
 class Simulator final : public Module {
  public:
-  Simulator(const Program& lowered, const Symbols& symbols, int sm) {
+  Simulator(const Program& lowered, const Symbols& symbols, int sm, Survey* survey)
+      : survey_(survey) {
     for (const Launch& kernel : lowered.kernels) {
       kernels_.push_back(std::make_shared<Code>(Translator::translate(kernel, symbols, sm)));
     }
   }
 
+  Handle begin_call(std::span<const Blank> blanks, const LaunchOptions& options) override {
+    const auto state = std::make_shared<CallState>();
+    for (const Blank& blank : blanks) {
+      if (blank.bytes > 0 && survey_ == nullptr)
+        state->push_back({blank, std::vector<uint8_t>(blank.bytes)});
+    }
+    Host::enqueue(options.stream, [state] {
+      for (auto& [memory, flags] : *state) {
+        std::memset(memory.data, kPoison, memory.bytes);
+        std::ranges::fill(flags, 1);
+      }
+    });
+    return state;
+  }
+
   int resident_blocks(size_t /*kernel*/, DeviceId /*device*/, Caller* /*caller*/) override {
-    return kResidentBlocks;
+    return survey_ != nullptr ? kMostResidentBlocks : kResidentBlocks;
   }
 
   void launch(const Dispatch& dispatch, DeviceId /*device*/,
               const LaunchOptions& options) override {
+    if (survey_ != nullptr) {
+      Setup setup = prepare(kernels_[dispatch.kernel], dispatch, 0);
+      setup.policy = Policy("off");
+      setup.survey = &survey_->launches[dispatch.kernel];
+      Grid grid(setup);
+      return survey_grid(grid);
+    }
     run_blocking(options.caller, [&] {
-      Host::enqueue(options.stream, [grid = prepare(kernels_[dispatch.kernel],
-                                                    dispatch)]() mutable { run_grid(grid); });
+      Host::enqueue(options.stream,
+                    [setup = prepare(kernels_[dispatch.kernel], dispatch, options.schedule)] {
+                      Grid grid(setup);
+                      run_grid(grid);
+                    });
     });
   }
 
  private:
+  Survey* survey_;
   std::vector<std::shared_ptr<const Code>> kernels_;
 };
 
 }  // namespace
 
-std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm) {
-  return std::make_unique<Simulator>(lowered, symbols, sm);
+std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm,
+                                    Survey* survey) {
+  return std::make_unique<Simulator>(lowered, symbols, sm, survey);
 }
 
 }  // namespace tilewright::sim

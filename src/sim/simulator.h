@@ -3,14 +3,18 @@
 // Each kernel is translated to instructions that act on the 32 lanes of a warp at once. Warps take
 // turns, several blocks at a time, in an order that is the same on every run. Asynchronous
 // operations finish as late as the program allows, and what they will overwrite is undefined from
-// the moment they are issued. A fault is a `CheckError` at the user's line.
+// the moment they are issued. Races are found by vector clocks, so they show under any schedule. A
+// fault is a `CheckError` at the user's line.
 #pragma once
 
 #include "runtime/plan.h"
+#include "sim/survey.h"
 
 namespace tilewright::sim {
 
-/// `sm` is the compute capability, times ten, whose tensor cores to imitate.
-std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm);
+/// `sm` is the compute capability, times ten, whose tensor cores to imitate. With a `survey`,
+/// launches fill that in, and compute nothing of use.
+std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm,
+                                    Survey* survey = nullptr);
 
 }  // namespace tilewright::sim

@@ -1,10 +1,36 @@
+#include <numeric>
 #include <utility>
 
+#include "ir/walk.h"
+#include "sim/registers.h"
 #include "sim/scheduler.h"
 #include "sim/translator.h"
 #include "support/check.h"
 
 namespace tilewright::sim {
+namespace {
+
+Agents count_agents(const Launch& kernel) {
+  const int warps = (kernel.threads + kLanes - 1) / kLanes;
+  std::set<Buffer> mbarriers;
+  std::array<int, 6> sizes{kLanes * warps};
+  const auto size = [&](Unit unit) -> int& { return sizes[static_cast<size_t>(unit)]; };
+  walk(kernel.body, [&](const Stmt& stmt) {
+    using enum Intrinsic;
+    if (is_call(stmt, CopyAsync) || is_call(stmt, CopyArrive)) size(Unit::Copy) = kLanes * warps;
+    if (is_call(stmt, TmaStore)) size(Unit::StoreRead) = size(Unit::StoreWrite) = kLanes * warps;
+    if (is_call(stmt, Wgmma) || is_call(stmt, WgmmaWait)) size(Unit::Gemm) = warps;
+    if (!is_call(stmt, BarrierInit)) return;
+    const Buffer& array = storage(stmt.as<Call>()->args[0]->buffer);
+    if (mbarriers.insert(array).second)
+      size(Unit::TensorLoad) += static_cast<int>(array->bytes() / 8);
+  });
+  Agents agents;
+  std::partial_sum(sizes.begin(), sizes.end(), agents.starts.begin() + 1);
+  return agents;
+}
+
+}  // namespace
 
 Code Translator::translate(const Launch& kernel, const Symbols& symbols, int sm) {
   Translator translator(kernel, symbols, sm);
@@ -16,8 +42,18 @@ Translator::Translator(const Launch& kernel, const Symbols& symbols, int sm)
     : kernel_(kernel),
       symbols_(symbols),
       mma_unit_(sm < 90 ? TensorCore::Unit::AmpereMma : TensorCore::Unit::HopperMma),
-      code_{kernel.name, kernel.threads, kernel.shared_bytes, kernel.cooperative},
+      written_(effects(kernel.body).writes),
+      code_{kernel.name,         kernel.threads, kernel.min_blocks,   kernel.cooperative,
+            kernel.shared_bytes, kernel.shared,  count_agents(kernel)},
       loc_(kernel.loc) {
+  for (size_t map = 0; map < kernel.tensor_maps.size(); ++map)
+    add_global(kernel.tensor_maps[map].tensor, map);
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (!is_call(stmt, Intrinsic::Wgmma)) return;
+    for (const Expr& arg : stmt.as<Call>()->args) {
+      if (arg->op == Op::Address) wgmma_operands_.insert(storage(arg->buffer));
+    }
+  });
   variables_[kernel.thread.get()] = {Code::kThread, i32};
   variables_[kernel.warp.get()] = {Code::kWarp, i32};
   for (size_t d = 0; d < kernel.block.size(); ++d) {
@@ -63,11 +99,18 @@ void Translator::run(const Allocate& allocate) {
   const int64_t words = (allocate.buffer->bytes() + 3) / 4;
   const int base = bases_[allocate.buffer.get()] = reserve(words);
   kept_registers_ = free_register_;
+  Register poison = broadcast(kPoison * 0x01010101U);
+  poison.undefined.fill(kAllLanes);
+  poison.origin = code_.instructions.size() + 1;
+  const Access all{.buffer = allocate.buffer,
+                   .bits = static_cast<int>(32 * words),
+                   .base = base,
+                   .meets_wgmma = wgmma_operands_.contains(allocate.buffer)};
   emit([=](Warp& warp) {
-    Register poison = broadcast(kPoison * 0x01010101U);
-    poison.undefined.fill(kAllLanes);
+    touch_registers(warp, all, 0, true);
     std::fill_n(warp.file + base, words, poison);
   });
+  code_.instructions.back().allocates = allocate.buffer;
 }
 
 void Translator::run(const Store& store) {

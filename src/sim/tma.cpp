@@ -9,8 +9,7 @@
 namespace tilewright::sim {
 namespace {
 
-/// TMA moves, swizzles and clips stores in units of this many bytes.
-constexpr int kPiece = 16;
+constexpr int kPiece = TensorCopy::kPiece;
 
 int row_bytes(const TensorMapSpec& map) { return map.box[0] * map.type.bytes(); }
 
@@ -29,23 +28,23 @@ void add_piece(Type type, uint8_t* total, const uint8_t* addend) {
   }
 }
 
-/// The start of the tensor's row that holds row `row` of the box; null if it lies outside.
-uint8_t* find_row(const TensorCopy& copy, int row) {
+/// The offset of the tensor's row that holds row `row` of the box, unless it lies outside.
+std::optional<int64_t> find_row(const TensorCopy& copy, int row) {
   const TensorMapSpec& map = *copy.map;
   int64_t offset = 0;
   for (int d = 1; d < map.rank; row /= map.box[d++]) {
     const int64_t index = int64_t{copy.origin[d]} + row % map.box[d];
-    if (index < 0 || index >= map.extents[d]) return nullptr;
+    if (index < 0 || index >= map.extents[d]) return std::nullopt;
     offset += index * map.stride_bytes[d];
   }
-  return static_cast<uint8_t*>(map.base) + offset;
+  return offset;
 }
 
 }  // namespace
 
 void check_tensor_map(const TensorMapSpec& map) {
   const auto require = [](bool holds, std::string_view rule, int64_t value) {
-    if (!holds) throw Fault(format("invalid tensor map: {}, not {}", rule, value));
+    if (!holds) throw Fault(format("in a tensor map {}, not {}", rule, value));
   };
   require(map.rank >= 1 && map.rank <= TensorMapSpec::kMaxRank, "the rank is 1 to 5", map.rank);
   const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(map.base) % kPiece);
@@ -75,59 +74,65 @@ uint32_t TensorCopy::end() const { return address + bytes() / row_bytes(*map) * 
 
 void TensorCopy::check(const SharedMemory& shared) const {
   if (address % 128 != 0) {
-    throw Fault(
-        format("misaligned: a TMA tile is at shared byte {}, not a multiple of 128", address));
+    throw Fault(Check::Alignment,
+                format("a TMA tile is at shared byte {}, not a multiple of 128", address));
   }
   if (end() > shared.bytes.size()) {
-    throw Fault(format("out of bounds: a TMA tile ends at shared byte {}, but the block has {}",
-                       end(), shared.bytes.size()));
+    throw Fault(Check::Bounds, format("a TMA tile ends at shared byte {}, but the block has {}",
+                                      end(), shared.bytes.size()));
   }
   if (int64_t{origin[0]} * map->type.bytes() % kPiece != 0) {
-    throw Fault(format("misaligned: a TMA box starts at column {}, not on 16 bytes", origin[0]));
+    throw Fault(Check::Alignment,
+                format("a TMA box starts at column {}, not on 16 bytes", origin[0]));
   }
   if (direction != Load && *std::min_element(origin.begin(), origin.begin() + map->rank) < 0) {
-    throw Fault("out of bounds: a TMA store starts at a negative coordinate");
+    throw Fault(Check::Bounds, "a TMA store starts at a negative coordinate");
   }
 }
 
-void TensorCopy::poison(SharedMemory& shared) const {
-  const uint32_t last = end();
-  for (uint32_t row = address; row < last; row += pitch(*map)) {
-    for (int at = 0; at < row_bytes(*map); at += kPiece) {
-      shared.poison(swizzled(row + at, map->swizzle_bytes), kPiece);
-    }
-  }
-}
-
-bool TensorCopy::perform(SharedMemory& shared) const {
+void TensorCopy::for_each_piece(FunctionRef<void(const Piece&)> visit) const {
   const int width = row_bytes(*map);
   const int rows = bytes() / width;
   const int64_t first = int64_t{origin[0]} * map->type.bytes();
   const int64_t limit = map->extents[0] * map->type.bytes();
-  std::array<uint16_t, kPiece / 2> fill{};
-  fill.fill(map->nan_fill ? 0x7FF7 : 0);
-
-  bool wrote_undefined = false;
   for (int row = 0; row < rows; ++row) {
-    uint8_t* global = find_row(*this, row);
+    const std::optional<int64_t> start = find_row(*this, row);
     for (int at = 0; at < width; at += kPiece) {
-      const uint32_t place = swizzled(address + row * pitch(*map) + at, map->swizzle_bytes);
-      uint8_t* piece = &shared.bytes[place];
-      uint8_t* undefined = &shared.undefined[place];
       const int64_t column = first + at;
       const int64_t inside =
-          global == nullptr || column < 0 ? 0 : std::clamp<int64_t>(limit - column, 0, kPiece);
-      if (direction == Load) {
-        std::memcpy(piece, fill.data(), kPiece);
-        std::memset(undefined, 0, kPiece);
-      }
-      if (inside == 0) continue;
-      if (direction == Load) std::memcpy(piece, global + column, inside);
-      if (direction == Store) std::memcpy(global + column, piece, kPiece);
-      if (direction == Add) add_piece(map->type, global + column, piece);
-      wrote_undefined |= direction != Load && std::memchr(undefined, 1, inside) != nullptr;
+          !start || column < 0 ? 0 : std::clamp<int64_t>(limit - column, 0, kPiece);
+      visit({swizzled(address + row * pitch(*map) + at, map->swizzle_bytes),
+             start.value_or(0) + column, static_cast<int>(inside)});
     }
   }
+}
+
+std::array<uint8_t, TensorCopy::kPiece> TensorCopy::loaded(const Piece& piece) const {
+  std::array<uint16_t, kPiece / 2> values{};
+  values.fill(map->nan_fill ? 0x7FF7 : 0);
+  if (piece.inside > 0)
+    std::memcpy(values.data(), static_cast<uint8_t*>(map->base) + piece.offset, piece.inside);
+  return std::bit_cast<std::array<uint8_t, kPiece>>(values);
+}
+
+bool TensorCopy::perform(SharedMemory& shared) const {
+  bool wrote_undefined = false;
+  for_each_piece([&](const Piece& piece) {
+    uint8_t* values = &shared.bytes[piece.address];
+    uint8_t* flags = &shared.undefined[piece.address];
+    if (direction == Load) {
+      std::ranges::copy(loaded(piece), values);
+      std::fill_n(flags, kPiece, 0);
+    }
+    if (piece.inside == 0) return;
+    uint8_t* global = static_cast<uint8_t*>(map->base) + piece.offset;
+    if (direction == Store) std::memcpy(global, values, kPiece);
+    if (direction == Add) add_piece(map->type, global, values);
+    wrote_undefined |= direction != Load && std::memchr(flags, 1, piece.inside) != nullptr;
+    if (undefined == nullptr) return;
+    direction == Load ? std::copy_n(undefined + piece.offset, piece.inside, flags)
+                      : std::copy_n(flags, piece.inside, undefined + piece.offset);
+  });
   return wrote_undefined;
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/tensor_map.h"
 #include "sim/hardware.h"
+#include "support/function_ref.h"
 
 namespace tilewright::sim {
 
@@ -11,11 +12,19 @@ void check_tensor_map(const TensorMapSpec& map);
 
 struct TensorCopy {
   enum Direction { Load, Store, Add };
+  /// TMA moves, swizzles and clips stores in units of this many bytes.
+  static constexpr int kPiece = 16;
+  struct Piece {
+    uint32_t address;
+    int64_t offset;  ///< In the tensor, in bytes.
+    int inside;      ///< How many of its bytes are within the tensor.
+  };
 
   Direction direction = Load;
   const TensorMapSpec* map = nullptr;
   std::array<int32_t, TensorMapSpec::kMaxRank> origin{};  ///< Dimension 0 first.
   uint32_t address = 0;                                   ///< Of the tile in shared memory.
+  uint8_t* undefined = nullptr;  ///< A flag for each byte of the tensor, if it has them.
 
   /// What a load takes off its barrier's count: the whole box, even where it overhangs.
   int bytes() const;
@@ -23,8 +32,9 @@ struct TensorCopy {
   uint32_t end() const;
   /// Throws a `Fault` if the copy may not be issued.
   void check(const SharedMemory& shared) const;
-  /// Makes the tile undefined, as it is while a load is under way.
-  void poison(SharedMemory& shared) const;
+  void for_each_piece(FunctionRef<void(const Piece&)> visit) const;
+  /// What a load puts in a piece.
+  std::array<uint8_t, kPiece> loaded(const Piece& piece) const;
   /// Moves the data. Returns whether anything undefined was written to the tensor.
   bool perform(SharedMemory& shared) const;
 };

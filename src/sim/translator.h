@@ -1,6 +1,7 @@
 // From the statements of a lowered kernel to the instructions of a warp.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "ir/program.h"
@@ -56,7 +57,10 @@ class Translator {
   /// Restores the extension of a narrow value whose low bits are right.
   Value extended(Value value);
   Access access(const Expr& e, int bits);
+  /// Of an operand that is only pointed at: an mbarrier, or the corner of a TMA tile.
+  Access pointer(const Expr& e, int bits);
   int global_number(const Buffer& buffer);
+  void add_global(const Buffer& buffer, size_t argument);
   Value temporary(Type type) { return {reserve(Value{0, type}.words()), type}; }
   int reserve(int64_t words);
   /// Evaluates `e` into registers of its own, which last until the enclosing block ends.
@@ -73,6 +77,7 @@ class Translator {
   void mbarrier(const Call& call);
   void move_matrices(const Call& call);
   void mma(const Call& call);
+  void claim(const Call& call);
 
   // Asynchronous calls, in async.cpp.
   void copy_async(const Call& call);
@@ -84,6 +89,8 @@ class Translator {
   const Launch& kernel_;
   const Symbols& symbols_;
   const TensorCore::Unit mma_unit_;
+  const std::set<Buffer> written_;
+  std::set<Buffer> wgmma_operands_;
   Code code_;
   Loc loc_;
   int rejoin_ = 0;

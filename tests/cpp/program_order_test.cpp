@@ -127,7 +127,7 @@ TEST_P(ProgramOrder, ARoleMaySpinOnALaterOne) {
       for (Taken _ : repeat_while(seen == 0)) seen = atomic_max(flag(0), 0);
       out(0, thread_index()) = seen;
     }
-    for (Taken _ : otherwise()) flag(0) = 7;
+    for (Taken _ : otherwise()) atomic_max(flag(0), 7);
   });
   EXPECT_EQ(result[63], 7);
 }

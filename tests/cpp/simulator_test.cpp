@@ -1,87 +1,11 @@
-// The simulator, on lowered kernels that are written by hand, so that they can be wrong.
-#include "sim/simulator.h"
-
-#include <numeric>
-
-#include "harness.h"
-#include "ir/walk.h"
+// How the simulator runs a lowered kernel.
+#include "lowered_kernel.h"
 
 namespace tilewright {
 namespace {
 
 using enum Intrinsic;
-
-/// A kernel of 64 threads over two tensors of 64 integers: `in`, which counts up, and `out`.
-class Simulator : public testing::Test {
- protected:
-  Simulator() {
-    std::iota(input.data.begin(), input.data.end(), 0);
-    kernel.shared = {{tile, 0}, {full, 256}};
-    kernel.tensor_maps = {{in, 4, {64}, {}, {64}}, {out, 4, {64}, {}, {64}}};
-  }
-
-  static Buffer array(const char* name, Scope scope, int size = 64, Type type = i32) {
-    return make_buffer(name, type, scope, {size}, {});
-  }
-  static Expr at(const Buffer& buffer, const Expr& i) {
-    return make_expr(Op::Address, u32, {i, i}, buffer);
-  }
-  static Expr get(const Buffer& buffer, const Expr& i) {
-    return make_expr(Op::Load, buffer->type, {i, i}, buffer);
-  }
-  static Stmt set(const Buffer& buffer, const Expr& i, const Expr& value, const Loc& loc = {}) {
-    return {Store{at(buffer, i), value}, loc};
-  }
-  static Stmt call(Intrinsic intrinsic, std::vector<Expr> args = {}, const Expr& result = {},
-                   const Loc& loc = {}) {
-    return make_call(intrinsic, std::move(args), loc, result);
-  }
-  static Stmt when(const Expr& condition, Block body) {
-    return {If{condition, std::move(body)}, {}};
-  }
-  static Stmt sync(const Loc& loc = {}) { return call(Barrier, {0, 0}, {}, loc); }
-
-  /// Thread 0 starts loading `in` into the tile, and announces `bytes`.
-  Block start_load(int bytes) const {
-    return {when(t == 0,
-                 {call(BarrierInit, {at(full, 0), 1}), call(BarrierExpect, {at(full, 0), bytes}),
-                  call(TmaLoad, {0, at(tile, 0), at(full, 0), 0})}),
-            sync()};
-  }
-
-  void run(Block body, const Block& more = {}) {
-    append(body, more);
-    kernel.body = std::move(body);
-    const Program program{
-        .name = "test", .parameters = {{"in", in}, {"out", out}}, .kernels = {kernel}};
-    const Signature signature(program);
-    Arena arena;
-    const std::vector<Argument> arguments{input.view(), output.view()};
-    Invocation call = signature.bind(arguments, DeviceId::Host, {}, arena);
-    tilewright::run(make_plan(program, signature.symbols()),
-                    *sim::make_module(program, signature.symbols(), 90), Device::get({}), call, {},
-                    arena);
-  }
-
-  testing::AssertionResult reports(const Block& body, const std::vector<std::string>& phrases,
-                                   const Block& more = {}) {
-    return fails_with<CheckError>([&] { run(body, more); }, phrases);
-  }
-
-  const ScopedVariable all_checks{"TILEWRIGHT_CHECK", nullptr};
-  const Buffer in = array("in", Scope::Global), out = array("out", Scope::Global);
-  const Buffer tile = array("tile", Scope::Shared), full = array("full", Scope::Shared, 1, u64);
-  const Expr t = make_var("t"), block = make_var("block");
-  Launch kernel{.name = "k",
-                .grid = {1},
-                .block = {block},
-                .threads = 64,
-                .thread = t,
-                .warp = make_var("warp"),
-                .tensors = {in, out},
-                .shared_bytes = 264};
-  HostTensor<int32_t> input{i32, {64}}, output{i32, {64}};
-};
+using Simulator = LoweredKernel;
 
 TEST_F(Simulator, LanesLeaveLoopsAndTheKernelAtTheirOwnTimes) {
   const Expr i = make_var("i");
@@ -133,7 +57,8 @@ TEST_F(Simulator, ACopyLandsOnlyWhenItsGroupIsAwaited) {
   run(with_wait(0));
   EXPECT_EQ(output.data[62], 63);
   EXPECT_EQ(output.data[63], 0);
-  EXPECT_TRUE(reports(with_wait(1), {"undefined value"}));
+  EXPECT_TRUE(reports(with_wait(1),
+                      {"asynchronous hazard", "`tile[0]`", "an asynchronous copy of thread 0"}));
 }
 
 TEST_F(Simulator, CopiesCanReportToAnMbarrier) {
@@ -149,22 +74,30 @@ TEST_F(Simulator, ATmaLoadLandsOnlyWhenItsPhaseIsAwaited) {
   };
   run(start_load(256), read_after(0));
   EXPECT_EQ(output.data, input.data);
-  EXPECT_TRUE(reports(start_load(256), {"undefined value"}, read_after(1)));
+  EXPECT_TRUE(reports(start_load(256), {"asynchronous hazard", "a TMA load"}, read_after(1)));
   EXPECT_TRUE(reports(start_load(256), {"TMA load in flight"}));
-  EXPECT_TRUE(reports(start_load(272), {"deadlock", "warps 0 to 1 wait", "`full[0]`", "16 bytes"},
+  EXPECT_TRUE(reports(start_load(272),
+                      {"wrong byte count", "warps 0 to 1 wait", "`full[0]`", "awaits 16 bytes"},
                       read_after(0)));
+  EXPECT_TRUE(reports(start_load(240), {"wrong byte count", "did not expect 16"}, read_after(0)));
+  EXPECT_TRUE(reports(start_load(0), {"TMA load in flight"}));
+  const ScopedVariable unowned("TILEWRIGHT_CHECK", "async=off");
+  EXPECT_TRUE(reports(start_load(256), {"undefined value"}, read_after(1)));
 }
 
 TEST_F(Simulator, ATmaStoreReadsItsTileOnlyWhenAwaited) {
-  const Block start{set(tile, t, t), sync(),
+  const Block start{set(tile, t, t), call(FenceProxy), sync(),
                     when(t == 0, {call(TmaStore, {1, at(tile, 0), 0}), call(TmaCommit)})};
   const Stmt wait = call(TmaWaitRead, {0});
   const Stmt overwrite = when(t == 0, {set(tile, 0, 9)});
   run(start, {wait, overwrite});
   EXPECT_EQ(output.data, input.data);
+  EXPECT_TRUE(
+      reports(start, {"asynchronous hazard", "a TMA store of thread 0"}, {overwrite, wait}));
+  EXPECT_TRUE(reports(start, {"may still be reading"}));
+  const ScopedVariable unchecked("TILEWRIGHT_CHECK", "off");
   run(start, {overwrite, wait});
   EXPECT_EQ(output.data[0], 9);
-  EXPECT_TRUE(reports(start, {"may still be reading"}));
 }
 
 TEST_F(Simulator, ADeadlockSaysWhatEachWarpWaitsFor) {
@@ -190,6 +123,7 @@ TEST_F(Simulator, WarpWideOperationsNeedTheWholeWarp) {
 
 TEST_F(Simulator, ABlockMaySpinOnALaterOneButNotForEver) {
   kernel.grid = {10};
+  const ScopedVariable plain_loads("TILEWRIGHT_CHECK", "race=off");
   const Stmt spin{While{get(out, 0) < 10}, {}};
   const Stmt count = when(t == 0, {call(AtomicAdd, {at(out, 0), 1, 0})});
   EXPECT_TRUE(reports({spin}, {"deadlock", "in a loop that changes nothing"}));

@@ -1,0 +1,31 @@
+#include "sim/grid.h"
+
+#include "support/check.h"
+
+namespace tilewright::sim {
+
+std::string Code::shared_name(uint32_t address) const {
+  std::string text;
+  for (const auto& [buffer, start] : shared) {
+    if (address < start || address >= start + buffer->bytes()) continue;
+    text += format("{}byte {} of `{}`", text.empty() ? "" : " or ", address - start, buffer->name);
+  }
+  return text.empty() ? format("shared byte {}", address) : text;
+}
+
+Grid::Grid(const Setup& setup)
+    : Setup(setup),
+      finds_races(policy.is_on(Check::Race) || policy.is_on(Check::Async) ||
+                  policy.is_on(Check::Fence)),
+      random(schedule) {}
+
+std::array<int64_t, 3> Grid::block_index(int64_t number) const {
+  return {number % extents[0], number / extents[0] % extents[1], number / extents[0] / extents[1]};
+}
+
+std::string Grid::block_name(int64_t number) const {
+  const auto [x, y, z] = block_index(number);
+  return format("block ({}, {}, {})", x, y, z);
+}
+
+}  // namespace tilewright::sim
