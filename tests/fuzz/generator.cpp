@@ -68,6 +68,10 @@ Sample Generator::finish() {
   options.warp_specialize = random_.percent(85);
   options.tma = random_.percent(90);
   options.wgmma = random_.percent(90);
+  if (random_.percent(50)) {
+    sample_.schedule = random_.between(1, 1'000'000);
+    sample_.features.insert("a random schedule");
+  }
   return std::move(sample_);
 }
 

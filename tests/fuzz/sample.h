@@ -19,6 +19,7 @@ struct Sample {
   std::vector<Memory> tensors;  ///< For each parameter; empty for a scalar.
   std::vector<Binding> sizes;   ///< The values of the scalars and the dynamic sizes.
   std::vector<uint64_t> steps;  ///< The parts of the program that can be left out.
+  uint64_t schedule = 0;        ///< The simulator's; 0 is its fixed one.
   std::set<std::string> features;
 };
 

@@ -62,7 +62,7 @@ std::vector<Memory> run(const Sample& sample, const Signature& signature, const 
                         DeviceId::Kind kind) {
   Device& device = Device::get({kind});
   const Arguments arguments(sample, device);
-  const LaunchOptions options;
+  const LaunchOptions options{.schedule = sample.schedule};
   Arena arena;
   Invocation call = signature.bind(arguments.all(), kind, options, arena);
   run(variant.plan, *variant.module, device, call, options, arena);
