@@ -105,18 +105,27 @@ Congruence either(Congruence a, Congruence b) {
   return reduced(std::gcd(std::gcd(a.modulus, b.modulus), a.remainder - b.remainder), a.remainder);
 }
 
+/// What is known is sorted by this. Variables come last and by age, so a new one is appended.
+int64_t sort_key(const Expr& atom) {
+  return atom->op == Op::Var ? atom->integer : -static_cast<int64_t>(atom->hash >> 1);
+}
+
+constexpr auto key_of = [](const auto& known) { return sort_key(known.atom); };
+
 }  // namespace
 
 const Facts::Known* Facts::find(const Expr& atom) const {
-  for (const Known& known : known_) {
-    if (known.atom->hash == atom->hash && same(known.atom, atom)) return &known;
+  const int64_t key = sort_key(atom);
+  for (auto known = std::ranges::lower_bound(known_, key, {}, key_of);
+       known != known_.end() && key_of(*known) == key; ++known) {
+    if (same(known->atom, atom)) return &*known;
   }
   return nullptr;
 }
 
 Facts::Known& Facts::entry(const Expr& atom) {
   if (const Known* known = find(atom)) return known_[known - known_.data()];
-  return known_.emplace_back(Known{atom});
+  return *known_.insert(std::ranges::upper_bound(known_, sort_key(atom), {}, key_of), Known{atom});
 }
 
 void Facts::add_range(const Expr& var, const Expr& extent) {
@@ -128,7 +137,11 @@ void Facts::add_range(const Expr& var, const Expr& extent) {
 void Facts::add_binding(const Expr& var, const Expr& value) {
   if (value.type().is_float()) return;
   const Known known{var, bounds(value), congruence(value)};
-  entry(var) = known;
+  // Each scope copies the facts, so one that the type already implies is not kept.
+  const Interval whole = range_of(var.type());
+  const bool says_nothing =
+      whole.within(known.bounds.low, known.bounds.high) && known.congruence.modulus == 1;
+  if (!says_nothing || find(var) != nullptr) entry(var) = known;
 }
 
 void Facts::assume_non_negative(const Linear& sum) {

@@ -26,10 +26,9 @@ int64_t Linear::coefficient(const Expr& atom) const {
 Linear& Linear::add(const Linear& other, int64_t times) {
   constant = multiply_add(other.constant, times, constant);
   for (const Term& term : other.terms) {
-    auto at = terms.begin();
-    int order = 1;
-    while (at != terms.end() && (order = compare(at->atom, term.atom)) < 0) ++at;
-    if (at == terms.end() || order != 0) at = terms.insert(at, {term.atom, 0});
+    auto at = std::ranges::partition_point(
+        terms, [&](const Term& known) { return compare(known.atom, term.atom) < 0; });
+    if (at == terms.end() || !same(at->atom, term.atom)) at = terms.insert(at, {term.atom, 0});
     at->coefficient = multiply_add(term.coefficient, times, at->coefficient);
     if (at->coefficient == 0) terms.erase(at);
   }

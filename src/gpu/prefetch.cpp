@@ -1,5 +1,7 @@
 #include "gpu/prefetch.h"
 
+#include <unordered_map>
+
 #include "gpu/tma.h"
 #include "passes/tile_rewrites.h"
 #include "support/check.h"
@@ -58,12 +60,26 @@ bool has_disjoint_loads(const Episode& episode) {
   return true;
 }
 
+/// Every shared buffer asks what each statement touches.
+class KnownEffects {
+ public:
+  const Effects& of(const Stmt& stmt) {
+    const auto [entry, is_new] = known_.try_emplace(stmt.get());
+    if (is_new) entry->second = effects({stmt});
+    return entry->second;
+  }
+
+ private:
+  std::unordered_map<const StmtNode*, Effects> known_;
+};
+
 class StreamFinder {
  public:
   /// `unknown` gives what the loader cannot foresee in a pipeline, or outside any; null for
   /// nothing.
-  StreamFinder(const Buffer& buffer, FunctionRef<const Dependence*(const For*)> unknown)
-      : buffer_(buffer), unknown_(unknown) {}
+  StreamFinder(const Buffer& buffer, FunctionRef<const Dependence*(const For*)> unknown,
+               KnownEffects& effects)
+      : buffer_(buffer), unknown_(unknown), effects_(effects) {}
 
   std::optional<Stream> run(const Block& body, const Place& top) {
     if (!scan(body, top, nullptr) || episodes_.empty()) return std::nullopt;
@@ -128,7 +144,7 @@ class StreamFinder {
     };
     for (size_t i = 0; i < block.size(); place.pass(block[i++])) {
       const Stmt& stmt = block[i];
-      const Effects touched = effects({stmt});
+      const Effects& touched = effects_.of(stmt);
       if (!touched.touches(buffer_)) continue;
       if (is_load(stmt, unknown_(pipeline))) {
         if (open && open->first_use != 0 && !close()) return false;
@@ -163,6 +179,7 @@ class StreamFinder {
 
   const Buffer& buffer_;
   FunctionRef<const Dependence*(const For*)> unknown_;
+  KnownEffects& effects_;
   std::vector<Episode> episodes_;
 };
 
@@ -207,10 +224,11 @@ std::vector<Stream> find_streams(const Block& body, Loader loader, const Context
     if (!known.contains(pipeline)) known.emplace(pipeline, unforeseeable(*pipeline, context));
     return &known.at(pipeline);
   };
+  KnownEffects touched;
   std::vector<Stream> streams;
   for (const Buffer& buffer : storages(body)) {
     if (buffer->scope != Scope::Shared || buffer->ordering == Ordering::Protocol) continue;
-    if (auto stream = StreamFinder(buffer, unknown).run(body, context.top))
+    if (auto stream = StreamFinder(buffer, unknown, touched).run(body, context.top))
       streams.push_back(std::move(*stream));
   }
   return streams;

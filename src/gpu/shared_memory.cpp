@@ -1,5 +1,7 @@
 #include "gpu/shared_memory.h"
 
+#include <map>
+
 #include "support/check.h"
 #include "support/integers.h"
 
@@ -34,6 +36,7 @@ class Lives {
     const bool is_ordered =
         buffer->ordering == Ordering::Always ||
         (buffer->ordering == Ordering::Implicit && context_.options.implicit_barriers);
+    positions_[buffer] = all.size();
     all.push_back({buffer});
     if (!is_ordered) all.back().cover(0, INT32_MAX);
   }
@@ -49,10 +52,10 @@ class Lives {
           stmt.as<While>() != nullptr || (loop != nullptr && loop->kind != LoopKind::Tiles);
       const bool is_concurrent = role != nullptr && !role->threads.contains({0, context_.threads});
       const auto touch = [&](const Access& access) {
-        const auto life = std::ranges::find(all, storage(access.buffer()), &Life::buffer);
-        if (life == all.end()) return;
-        if (is_concurrent) life->cover(0, INT32_MAX);
-        life->cover(start, clock_);
+        if (access.buffer()->scope != Scope::Shared) return;
+        Life& life = all[positions_.at(storage(access.buffer()))];
+        if (is_concurrent) life.cover(0, INT32_MAX);
+        life.cover(start, clock_);
       };
       if (repeats || is_concurrent || is_collective(stmt)) {
         for (const Access& access : accesses({stmt})) touch(access);
@@ -65,9 +68,7 @@ class Lives {
 
   /// A copy owns its destination until it has landed, even if nothing ever reads it.
   void follow_copies(const Stmt& stmt) {
-    for (Life& life : all) {
-      if (being_filled_.contains(life.buffer)) life.cover(clock_, clock_);
-    }
+    for (const Buffer& buffer : being_filled_) all[positions_.at(buffer)].cover(clock_, clock_);
     const auto follow = [&](const Stmt& s) {
       const auto* call = s.as<Call>();
       if (is_call(s, Intrinsic::CopyAsync)) being_filled_.insert(storage(call->args[0]->buffer));
@@ -77,6 +78,7 @@ class Lives {
   }
 
   const Context& context_;
+  std::map<Buffer, size_t> positions_;  ///< In `all`.
   int clock_ = 0;
   std::set<Buffer> being_filled_;
 };
@@ -90,18 +92,19 @@ int64_t alignment(const Buffer& buffer) {
 /// Largest first, each at the lowest free offset. Gives the total.
 int64_t place(const std::vector<Life>& lives, bool reuse, std::vector<Placement>& placements) {
   int64_t total = 0;
+  std::multimap<int64_t, std::pair<int64_t, const Life*>> ends_by_offset;
   for (const Life& life : lives) {
+    const int64_t bytes = life.buffer->bytes();
     int64_t offset = 0;
-    for (size_t i = 0; i < placements.size();) {
-      const int64_t end = placements[i].offset_bytes + lives[i].buffer->bytes();
-      const bool together = !reuse || (lives[i].first <= life.last && life.first <= lives[i].last);
-      const bool collides =
-          together && offset < end && placements[i].offset_bytes < offset + life.buffer->bytes();
-      if (collides) offset = round_up(end, alignment(life.buffer));
-      i = collides ? 0 : i + 1;
+    for (const auto& [start, placed] : ends_by_offset) {
+      const auto [end, other] = placed;
+      if (start >= offset + bytes) break;
+      const bool together = !reuse || (other->first <= life.last && life.first <= other->last);
+      if (together && offset < end) offset = round_up(end, alignment(life.buffer));
     }
+    ends_by_offset.emplace(offset, std::pair(offset + bytes, &life));
     placements.push_back({life.buffer, offset});
-    total = std::max(total, round_up(offset + life.buffer->bytes(), 16));
+    total = std::max(total, round_up(offset + bytes, 16));
   }
   return total;
 }

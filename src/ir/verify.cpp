@@ -1,5 +1,7 @@
 #include "ir/verify.h"
 
+#include <unordered_set>
+
 #include "ir/print.h"
 #include "ir/walk.h"
 #include "support/check.h"
@@ -27,30 +29,38 @@ class Verifier {
     });
   }
 
-  void check(const Block& block, std::set<const void*> scope) const {
+  void check(const Block& block) {
+    const size_t outer = scope_.size();
     for (const Stmt& stmt : block) {
       for_each_expr(stmt, [&](const Expr& e) {
-        for_each_node(e, [&](const Expr& node) { check(node, scope, stmt); });
+        for_each_node(e, [&](const Expr& node) { check(node, stmt); });
       });
       check_types(stmt);
-      std::set<const void*> inner = scope;
-      for (const void* name : bound_by(stmt)) inner.insert(name);
-      for_each_block(stmt, [&](const Block& body) { check(body, inner); });
-      if (stmt.as<For>() == nullptr && stmt.as<Parallel>() == nullptr) scope = std::move(inner);
+      const size_t before = scope_.size();
+      for (const void* name : bound_by(stmt)) {
+        if (visible_.insert(name).second) scope_.push_back(name);
+      }
+      for_each_block(stmt, [&](const Block& body) { check(body); });
+      if (stmt.as<For>() != nullptr || stmt.as<Parallel>() != nullptr) forget_after(before);
     }
+    forget_after(outer);
   }
 
  private:
+  void forget_after(size_t count) {
+    for (; scope_.size() > count; scope_.pop_back()) visible_.erase(scope_.back());
+  }
+
   void expect(bool condition, std::string_view what, const Stmt& stmt) const {
     if (!condition) internal_error(format("after {}, {} in\n{}", pass_, what, print({stmt})));
   }
 
-  void check(const Expr& e, const std::set<const void*>& scope, const Stmt& stmt) const {
+  void check(const Expr& e, const Stmt& stmt) const {
     if (e->op == Op::Var) {
-      expect(scope.contains(e.get()) || !bound_somewhere_.contains(e.get()),
+      expect(visible_.contains(e.get()) || !bound_somewhere_.contains(e.get()),
              "a variable is out of scope", stmt);
     } else if (is_access(e)) {
-      expect(e->buffer->in_memory() || scope.contains(storage(e->buffer).get()),
+      expect(e->buffer->in_memory() || visible_.contains(storage(e->buffer).get()),
              "a buffer is not allocated", stmt);
       expect(e->args.size() - e->buffer->shape.size() <= 1, "an access has the wrong rank", stmt);
     } else if (e->args.size() >= 2) {
@@ -71,13 +81,15 @@ class Verifier {
   }
 
   std::string_view pass_;
-  std::set<const void*> bound_somewhere_;
+  std::unordered_set<const void*> bound_somewhere_;
+  std::unordered_set<const void*> visible_;
+  std::vector<const void*> scope_;  ///< The same, in order of binding.
 };
 
 }  // namespace
 
 void verify(const Launch& kernel, std::string_view pass) {
-  Verifier(kernel.body, pass).check(kernel.body, {});
+  Verifier(kernel.body, pass).check(kernel.body);
 }
 
 }  // namespace tilewright

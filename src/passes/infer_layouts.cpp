@@ -1,5 +1,7 @@
 #include "passes/infer_layouts.h"
 
+#include <unordered_map>
+
 #include "layout/panels.h"
 #include "passes/ownership.h"
 #include "passes/tile_rewrites.h"
@@ -18,14 +20,18 @@ struct Use {
 
 /// A parallel loop that touches fragments.
 struct Site {
+  /// The greatest is decided next. The last part prefers earlier loops.
+  using Rank = std::tuple<bool, bool, int64_t, bool, int64_t>;
+
   Stmt stmt;
   int threads;
   std::vector<Use> uses;
   const Reduce* feeds = nullptr;  ///< It fills this reduction's source, so it must keep its axes.
   std::optional<Layout> layout;
+  int64_t size = 0;
+  Rank rank;
 
   const Parallel& loop() const { return *stmt.as<Parallel>(); }
-  int64_t size() const { return constant(product(loop().extents)); }
 };
 
 /// Whether several threads may run one iteration: they must all compute the same.
@@ -47,19 +53,24 @@ class Inference {
   Inference(const Block& body, const Context& context, FragmentLayouts& layouts)
       : context_(context), layouts_(layouts) {
     walk(body, context.top, [&](const Stmt& stmt, const Place& place) { collect(stmt, place); });
-    while (Site* site = next()) decide(*site);
+    for (Site& site : sites_) {
+      site.size = constant(product(site.loop().extents));
+      site_of_.try_emplace(site.stmt.get(), &site);
+      for (const Use& use : site.uses) users_[use.fragment()].push_back(&site);
+      enqueue(site);
+    }
+    while (!undecided_.empty()) decide(*undecided_.extract(undecided_.begin()).mapped());
   }
 
   /// Gives a loop its layout, and passes through shared memory the fragments that do not fit it.
   Block repair(const Block& block) {
     Block result;
     for (const Stmt& stmt : block) {
-      const auto site =
-          std::ranges::find(sites_, stmt.get(), [](const Site& s) { return s.stmt.get(); });
-      if (site == sites_.end()) {
+      const auto site = site_of_.find(stmt.get());
+      if (site == site_of_.end()) {
         result.push_back(map_blocks(stmt, [&](const Block& inner) { return repair(inner); }));
       } else {
-        append(result, repair(*site));
+        append(result, repair(*site->second));
       }
     }
     return result;
@@ -94,27 +105,24 @@ class Inference {
       const auto reaches = [&](size_t i) {
         return uses(use.element, site.loop().vars[i]) || is_const(site.loop().extents[i], 1);
       };
-      bool all = layouts_.contains(use.fragment()) && use.fragment()->elements() >= site.size();
+      bool all = layouts_.contains(use.fragment()) && use.fragment()->elements() >= site.size;
       for (size_t i = 0; all && i < site.loop().vars.size(); ++i) all = reaches(i);
       return all;
     });
   }
 
   /// Layouts spread from what is fixed, and from large loops to small ones.
-  Site* next() {
-    Site* best = nullptr;
-    std::tuple<bool, bool, int64_t, bool> best_rank;
-    for (Site& site : sites_) {
-      if (site.layout) continue;
-      const bool ready = std::ranges::none_of(
-          site.uses, [&](const Use& use) { return unreduced_.contains(use.fragment()); });
-      const std::tuple rank{ready, can_follow(site), site.size(), site.feeds != nullptr};
-      if (best == nullptr || rank > best_rank) {
-        best = &site;
-        best_rank = rank;
-      }
+  void enqueue(Site& site) {
+    const bool ready = std::ranges::none_of(
+        site.uses, [&](const Use& use) { return unreduced_.contains(use.fragment()); });
+    site.rank = {ready, can_follow(site), site.size, site.feeds != nullptr, sites_.data() - &site};
+    undecided_[site.rank] = &site;
+  }
+
+  void rank_users_again(const Buffer& fragment) {
+    for (Site* site : users_[fragment]) {
+      if (undecided_.erase(site->rank) > 0) enqueue(*site);
     }
-    return best;
   }
 
   /// The fragments that would have to pass through shared memory.
@@ -147,16 +155,16 @@ class Inference {
     Grain grain = grain_of(loop);
     // The loops that will follow this one may be the ones that touch memory.
     for (const Site& other : sites_) {
-      if (grain.vector == 0 && !other.layout && other.size() == site.size()) {
+      if (grain.vector == 0 && !other.layout && other.size == site.size) {
         grain.vector = grain_of(other.loop()).vector;
       }
     }
     std::vector<int64_t> extents;
     for (const Expr& extent : loop.extents) extents.push_back(constant(extent));
     const bool broadcasts = std::ranges::any_of(sites_, [&](const Site& other) {
-      return other.size() == site.size() &&
+      return other.size == site.size &&
              (other.feeds != nullptr || std::ranges::any_of(other.uses, [&](const Use& use) {
-                return use.fragment()->elements() != site.size();
+                return use.fragment()->elements() != site.size;
               }));
     });
     std::vector<int> reduced;
@@ -193,7 +201,8 @@ class Inference {
     const bool is_constrained = std::ranges::any_of(
         site.uses, [&](const Use& use) { return layouts_.contains(use.fragment()); });
     for (const Site& other : sites_) {
-      if (least > 0 && is_constrained && other.layout && other.threads == site.threads &&
+      if (least == 0 || !is_constrained) break;
+      if (other.layout && other.threads == site.threads &&
           std::ranges::equal(other.loop().extents, site.loop().extents, same)) {
         consider(other.layout);
       }
@@ -209,10 +218,11 @@ class Inference {
       layouts_[use.fragment()] =
           projected ? *projected
                     : deal_layout(view->extents(), site.threads, 4, view->rank() - 1, true);
+      rank_users_again(use.fragment());
     }
     if (site.feeds != nullptr) {
       layouts_[site.feeds->result] = site.layout->without(site.feeds->axis);
-      unreduced_.erase(site.feeds->result);
+      if (unreduced_.erase(site.feeds->result) > 0) rank_users_again(site.feeds->result);
     }
   }
 
@@ -262,6 +272,9 @@ class Inference {
   const Context& context_;
   FragmentLayouts& layouts_;
   std::vector<Site> sites_;
+  std::unordered_map<const StmtNode*, const Site*> site_of_;
+  std::map<Buffer, std::vector<Site*>> users_;
+  std::map<Site::Rank, Site*, std::greater<>> undecided_;
   std::set<Buffer> unreduced_;
 };
 

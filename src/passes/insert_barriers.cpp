@@ -31,7 +31,18 @@ struct Touch {
   /// The wait that ends it, if it goes on after its statement.
   std::optional<Intrinsic> ends_with;
   std::vector<Claim> claims;
+
+  /// Two of these need no barrier: threads do not order their own accesses to global memory.
+  bool is_loose() const { return storage->scope == Scope::Global && !collective; }
 };
+
+bool alike(const Touch& a, const Touch& b) {
+  const auto parts = [](const Touch& t) {
+    return std::tie(t.storage, t.bytes.low, t.bytes.high, t.writes, t.atomic, t.collective,
+                    t.by_async_proxy, t.claims);
+  };
+  return parts(a) == parts(b);
+}
 
 bool overlap(const Touch& a, const Touch& b) {
   if (a.storage->scope != b.storage->scope) return false;
@@ -43,11 +54,24 @@ bool conflict(const Touch& a, const Touch& b) {
   if ((!a.writes && !b.writes) || (a.atomic && b.atomic && a.storage == b.storage) ||
       !overlap(a, b))
     return false;
-  if (a.storage->scope == Scope::Global && !a.collective && !b.collective) return false;
+  if (a.is_loose() && b.is_loose()) return false;
   return std::ranges::find_first_of(a.claims, b.claims) == a.claims.end();
 }
 
-using Touches = std::set<const Touch*>;
+struct LooseLast {
+  bool operator()(const Touch* a, const Touch* b) const {
+    return a->is_loose() != b->is_loose() ? b->is_loose() : std::less()(a, b);
+  }
+};
+using Touches = std::set<const Touch*, LooseLast>;
+
+bool conflicts(const Touches& earlier, const Touch& touch) {
+  for (const Touch* other : earlier) {
+    if (other->is_loose() && (touch.is_loose() || touch.storage->scope != Scope::Global)) break;
+    if (conflict(*other, touch)) return true;
+  }
+  return false;
+}
 
 struct State {
   Touches pending;    ///< Since the last barrier.
@@ -66,6 +90,15 @@ struct State {
 struct Origin {
   ThreadRange threads;
   bool waits = false;
+};
+
+/// What became of a loop that was entered in some state.
+struct Outcome {
+  Stmt loop;
+  ThreadRange threads;
+  State before;
+  Stmt result;
+  State after;
 };
 
 class Inserter {
@@ -210,11 +243,14 @@ class Inserter {
                 const Loc& loc) {
     bool needs_fence = false;
     bool needs_barrier = false;
+    std::vector<const Touch*> tested;
     for (const Touch* touch : next) {
+      const auto is_alike = [&](const Touch* other) { return alike(*other, *touch); };
+      if (std::ranges::any_of(tested, is_alike)) continue;
+      tested.push_back(touch);
       const auto meets = [&](const Touch* other) { return overlap(*other, *touch); };
       needs_fence |= touch->by_async_proxy && std::ranges::any_of(state.unfenced, meets);
-      needs_barrier |= std::ranges::any_of(
-          state.pending, [&](const Touch* other) { return conflict(*other, *touch); });
+      needs_barrier = needs_barrier || conflicts(state.pending, *touch);
     }
     Block block;
     if (needs_fence) {
@@ -291,6 +327,30 @@ class Inserter {
       state = std::move(joined);
       return result;
     }
+    current = run_nest(stmt, place, state);
+    return result;
+  }
+
+  /// Each trip of an outer loop runs the inner ones again, which would take exponential time if
+  /// their outcomes were not kept.
+  Stmt run_nest(const Stmt& loop, const Place& place, State& state) {
+    if (place.loops < 2) return run_loop(loop, place, state);
+    const auto [first, last] = outcomes_.equal_range(loop.get());
+    for (auto entry = first; entry != last; ++entry) {
+      const Outcome& known = entry->second;
+      if (known.threads != place.threads || known.before != state) continue;
+      state = known.after;
+      return known.result;
+    }
+    State before = state;
+    Stmt result = run_loop(loop, place, state);
+    outcomes_.emplace(loop.get(), Outcome{loop, place.threads, std::move(before), result, state});
+    return result;
+  }
+
+  /// Goes round until the state settles.
+  Stmt run_loop(const Stmt& stmt, const Place& place, State& state) {
+    Stmt current = stmt;
     const State outer_jumps = std::exchange(at_jumps_, {});
     for (State before; true;) {
       before = state;
@@ -310,7 +370,7 @@ class Inserter {
       if (state == before) break;
     }
     at_jumps_ = outer_jumps;
-    return result;
+    return current;
   }
 
   /// Whether `body` may stand still until other threads have done something.
@@ -416,6 +476,7 @@ class Inserter {
   /// Statements are kept beside what is known of them, so that their addresses stay their own.
   std::unordered_map<const StmtNode*, std::pair<Stmt, std::vector<Touch>>> touches_;
   std::unordered_map<const StmtNode*, Stmt> converged_;
+  std::unordered_multimap<const StmtNode*, Outcome> outcomes_;
   std::map<const Touch*, Origin> origins_;
   State at_jumps_;
   std::set<int64_t> used_ids_{0};
