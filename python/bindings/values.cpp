@@ -1,6 +1,7 @@
 // Types, expressions, buffers and regions.
 #include "buffer.h"
 #include "lang/builder.h"
+#include "lang/limits.h"
 #include "tilewright/math.h"
 
 namespace tilewright::python {
@@ -10,10 +11,20 @@ using Unary = Expr (*)(const Expr&);
 using Binary = Expr (*)(const Expr&, const Expr&);
 using Ternary = Expr (*)(const Expr&, const Expr&, const Expr&);
 
+/// An expression that grows too large is refused at once, at the line that makes it so.
+template <class... Operands>
+auto limited(Expr (*operation)(Operands...)) {
+  return [operation](Operands... operands) {
+    Expr result = operation(operands...);
+    check_size(result, Loc::unknown());
+    return result;
+  };
+}
+
 template <class Function>
 void define(nb::module_& module,
             std::initializer_list<std::pair<const char*, Function>> functions) {
-  for (const auto& [name, function] : functions) module.def(name, function);
+  for (const auto& [name, function] : functions) module.def(name, limited(function));
 }
 
 void bind_operations(nb::module_& module) {

@@ -1,8 +1,11 @@
 #include "cuda/nvrtc.h"
 
+#include <pthread.h>
+
 #include <charconv>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <memory>
 #include <sstream>
 
@@ -41,6 +44,24 @@ std::string fingerprint(const std::string& path) {
   return format("{} ", fs::file_size(path, error)) + start;
 }
 
+/// NVRTC's parser takes kilobytes of stack for each level of an expression, which is more than the
+/// caller's thread may have.
+void run_on_large_stack(std::function<void()> work) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, size_t{64} << 20);
+  const auto start = [](void* function) -> void* {
+    (*static_cast<std::function<void()>*>(function))();
+    return nullptr;
+  };
+  if (pthread_t thread{}; pthread_create(&thread, &attributes, start, &work) == 0) {
+    pthread_join(thread, nullptr);
+  } else {
+    work();
+  }
+  pthread_attr_destroy(&attributes);
+}
+
 DiskCache::Entry run_nvrtc(const std::string& path, const std::string& source,
                            std::vector<const char*> options) {
   const Nvrtc nvrtc{Library(path)};
@@ -59,8 +80,10 @@ DiskCache::Entry run_nvrtc(const std::string& path, const std::string& source,
   Nvrtc::Program program = nullptr;
   int result = nvrtc.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
   const std::unique_ptr<Nvrtc::Program, int (*)(Nvrtc::Program*)> owner(&program, nvrtc.destroy);
-  if (result == 0)
-    result = nvrtc.compile(program, static_cast<int>(options.size()), options.data());
+  if (result == 0) {
+    run_on_large_stack(
+        [&] { result = nvrtc.compile(program, static_cast<int>(options.size()), options.data()); });
+  }
 
   const auto fetch = [&](auto get_size, auto get) {
     size_t size = 0;

@@ -10,8 +10,9 @@
 namespace tilewright {
 namespace {
 
-/// Every walk of an expression takes time for each node, and stack for each level.
-constexpr int kLargestExpression = 8192;
+/// Every walk of an expression takes time for each node. The builder's own limit is far lower,
+/// which leaves lowering room to add offsets, guards and casts.
+constexpr int kMostNodes = 1 << 17;
 
 uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * 0x9E3779B97F4A7C15;
@@ -29,9 +30,9 @@ Expr seal(ExprNode node) {
     node.has_load |= arg->has_load;
     node.size += arg->size;
   }
-  if (node.size > kLargestExpression) {
+  if (node.size > kMostNodes) {
     throw CompileError(Loc::unknown(),
-                       format("an expression has more than {} operations", kLargestExpression))
+                       format("an expression has more than {} operations", kMostNodes))
         .hint("name its parts in the kernel or a macro, so that each is computed once");
   }
   node.hash = hash;

@@ -6,6 +6,7 @@
 #include "expr/text.h"
 #include "ir/names.h"
 #include "ir/walk.h"
+#include "lang/limits.h"
 #include "lang/rules.h"
 #include "support/check.h"
 
@@ -13,7 +14,6 @@ namespace tilewright {
 namespace {
 
 constexpr int kMostThreads = 1024;
-constexpr size_t kDeepestNesting = 200;
 
 /// A `Parallel` in another joins it if it is all that the other does. Otherwise it runs serially.
 Parallel merge_nested(Parallel outer) {
@@ -126,6 +126,7 @@ Expr Builder::host_value(std::string_view what, const Expr& e, const Loc& loc) c
 std::vector<Expr> Builder::open_kernel(std::vector<Expr> grid, std::vector<int> threads,
                                        const Loc& loc) {
   if (in_kernel()) throw CompileError(loc, "a kernel cannot be launched from inside another");
+  count_statement(loc);
   if (grid.empty()) grid = {1};
   if (grid.size() > 3 || threads.empty() || threads.size() > 3) {
     throw CompileError(loc, "a grid and a block each have one to three dimensions");
@@ -147,9 +148,17 @@ std::vector<Expr> Builder::open_kernel(std::vector<Expr> grid, std::vector<int> 
   return k.block;
 }
 
+void Builder::count_statement(const Loc& loc) {
+  if (++statements_ <= kMostStatements) return;
+  throw CompileError(loc,
+                     format("`{}` has more than {} statements", program_.name, kMostStatements))
+      .hint("a loop that runs while the kernel is built repeats its body; use a serial loop");
+}
+
 void Builder::open(Stmt shell) {
   kernel("a loop or a run-time branch", shell.loc());
-  if (frames_.size() > kDeepestNesting) {
+  count_statement(shell.loc());
+  if (std::ssize(frames_) > kDeepestNesting + 1) {
     throw CompileError(shell.loc(), format("scopes nest more than {} deep", kDeepestNesting));
   }
   for_each_expr(shell, [&](const Expr& e) { check_visible(e, shell.loc()); });
@@ -231,7 +240,10 @@ void Builder::close() {
   Stmt stmt = map_blocks(*frame.shell, [&](const Block&) {
     return next ? *std::exchange(next, std::nullopt) : std::exchange(frame.body, {});
   });
-  if (const auto* parallel = stmt.as<Parallel>()) stmt = {merge_nested(*parallel), stmt.loc()};
+  if (const auto* parallel = stmt.as<Parallel>()) {
+    stmt = {merge_nested(*parallel), stmt.loc()};
+    check_iterations(*stmt.as<Parallel>(), stmt.loc());
+  }
   frames_.back().body.push_back(std::move(stmt));
   if (frame.closes_parent) close();
 }
@@ -301,6 +313,7 @@ void Builder::define(const Buffer& buffer) {
 }
 
 void Builder::check_visible(const Expr& e, const Loc& loc) const {
+  check_size(e, loc);
   for_each_node(e, [&](const Expr& node) {
     if (node->op == Op::Var) {
       const auto found = visible_.find(node.get());
@@ -320,6 +333,8 @@ void Builder::check_visible(const Expr& e, const Loc& loc) const {
 
 void Builder::emit(Stmt stmt) {
   kernel("this statement", stmt.loc());
+  count_statement(stmt.loc());
+  if (const auto* loop = stmt.as<Parallel>()) check_iterations(*loop, stmt.loc());
   for_each_expr(stmt, [&](const Expr& e) { check_visible(e, stmt.loc()); });
   frames_.back().body.push_back(std::move(stmt));
 }
@@ -334,14 +349,19 @@ Buffer Builder::allocate(std::string name, Type type, Scope scope, std::vector<E
                          const Loc& loc) {
   if (scope == Scope::Global)
     return add_workspace(std::move(name), type, std::move(shape), false, loc);
-  kernel("an allocation", loc);
+  const int threads = kernel("an allocation", loc).threads;
   if (shape.empty()) shape = {1};
   for (Expr& extent : shape) extent = resolve(as_index("a shape", extent, loc));
   // What one iteration allocates is its own.
   if (in_parallel()) scope = Scope::Local;
   Buffer buffer = make_buffer(std::move(name), type, scope, tile_shape(shape, loc), loc);
   define(buffer);
-  if (scope != Scope::Shared) emit({Allocate{buffer}, loc});
+  if (scope == Scope::Shared) {
+    count_statement(loc);
+  } else {
+    check_share_of_thread(buffer, threads);
+    emit({Allocate{buffer}, loc});
+  }
   return buffer;
 }
 
@@ -360,6 +380,7 @@ Expr Builder::bind(std::string name, const Expr& value, const Loc& loc) {
     suggest_name(value, name);
     return value;
   }
+  check_size(value, loc);
   const Expr var = make_var(std::move(name), type);
   if (is_index(type) && !value->has_load) {
     Expr pure = resolve(value);

@@ -142,6 +142,7 @@ class Builder {
     bool closes_parent = false;
   };
 
+  void count_statement(const Loc& loc);
   void open(Stmt shell);
   void emit(Stmt stmt);
   Expr emit_call(Intrinsic intrinsic, std::vector<Expr> args, Type result, const Loc& loc);
@@ -171,6 +172,7 @@ class Builder {
   Program program_;
   std::vector<Frame> frames_;
   std::vector<int> thread_extents_;
+  int statements_ = 0;
   /// The variables and buffers that kernels have defined, and whether each is still in scope.
   std::unordered_map<const void*, bool> visible_;
   std::vector<std::shared_ptr<const void>> kept_;  ///< So that no key above is ever reused.

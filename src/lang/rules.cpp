@@ -3,17 +3,14 @@
 #include "expr/facts.h"
 #include "expr/text.h"
 #include "lang/builder.h"
+#include "lang/limits.h"
 #include "support/check.h"
 
 namespace tilewright {
-namespace {
-
-constexpr int64_t kLargestTile = int64_t{1} << 22;
-
-}  // namespace
 
 Expr as_index(std::string_view what, const Expr& value, const Loc& loc) {
   const Type type = value.type();
+  check_size(value, loc);
   if (type.is_float() || type.lanes != 1) {
     throw CompileError(
         loc, format("{} must be an integer, but `{}` is {}", what, value.str(), type.name()));

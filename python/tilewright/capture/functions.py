@@ -11,7 +11,7 @@ from typing import Any
 from tilewright import _core
 from tilewright.capture import dtypes, parameters
 from tilewright.capture.buffers import Buffer, Variable
-from tilewright.capture.errors import error, here, located, macro_call
+from tilewright.capture.errors import error, here, located, macro_call, origin
 from tilewright.capture.frame import Frame
 from tilewright.capture.parameters import Ref, Tensor
 from tilewright.capture.rewrite import only_child, parameter_names, rewrite
@@ -80,6 +80,11 @@ class Source:
             raise
         except (TypeError, AttributeError) as failure:
             raise located(failure).with_traceback(failure.__traceback__) from None
+        except RecursionError as failure:
+            if macro_call.get() is not None:
+                raise  # The outermost function has the room to report it.
+            hint = "a recursive macro needs a static condition that ends it"
+            raise error("calls nest deeper than Python allows", hint, origin(failure)) from None
 
 
 class PrimFunc:

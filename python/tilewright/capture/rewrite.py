@@ -55,7 +55,12 @@ class Rewritten(NamedTuple):
 def rewrite(code: CodeType, visible: frozenset[str] = frozenset()) -> Rewritten:
     """Its parameters become the frame, then the original's in `co_varnames` order, by position."""
     # Code objects compare equal even if their files or the annotations in their bodies differ.
-    return _rewrite(code, id(code), visible)
+    try:
+        return _rewrite(code, id(code), visible)
+    except RecursionError:
+        message = f"the source of `{code.co_name}` nests deeper than Python allows"
+        hint = "split its longest expression, or its longest chain of `elif`"
+        raise error(message, hint, Loc(code.co_filename, code.co_firstlineno)) from None
 
 
 def parameter_names(code: CodeType) -> tuple[str, ...]:
