@@ -1,7 +1,7 @@
 # make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
 # make test       the C++ and Python tests
 # make test-full  those; the C++ tests under sanitizers; `pip install .` and the C++ tests with g++;
-#                 the examples compiled by TileLang; and `make fuzz`
+#                 the examples compiled by TileLang; `make fuzz`; and the Python tests' wide sweeps
 # make fuzz       a campaign of the fuzzer, of PROGRAMS programs from SEED on
 # make plant-bugs how soon the fuzzer finds each of 20 bugs planted in the compiler
 # make lint       formatters, linters, types and the folder check

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import random
 import re
 
 import pytest
@@ -9,6 +10,11 @@ import torch
 
 import tilewright
 import tilewright.language as T
+
+THREADS = [1, 7, 32, 45, 64, 96, 128, 160, 256, 384, 1024]
+WARPS = [32, 64, 96, 128, 192, 256, 384]
+HOMES = [T.alloc_shared, T.alloc_fragment]
+TYPES = [torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32]
 
 
 def run(*tensors, threads=1, blocks=1, pass_configs=None):
@@ -29,6 +35,30 @@ def run(*tensors, threads=1, blocks=1, pass_configs=None):
 
         tilewright.compile(kernel, pass_configs=pass_configs)(*padded)
         return tensors[-1]
+
+    return decorate
+
+
+def sweep(quick=2, cases=24, **axes):
+    """Parametrises a test by a fixed random sample of the combinations, in which every value of an
+    axis occurs about equally often. All but the first `quick` run only with `--full`."""
+
+    def label(value):
+        text = getattr(value, "__name__", str(value))
+        return text.removeprefix("torch.").removeprefix("alloc_").replace(" ", "")
+
+    def decorate(test):
+        rng = random.Random(test.__name__)
+        columns = [
+            [i for _ in range(cases) for i in rng.sample(range(len(axis)), len(axis))][:cases]
+            for axis in axes.values()
+        ]
+        sample = []
+        for number, choice in enumerate(dict.fromkeys(zip(*columns, strict=True))):
+            values = [axis[i] for axis, i in zip(axes.values(), choice, strict=True)]
+            marks = [pytest.mark.full] * (number >= quick)
+            sample.append(pytest.param(*values, id="-".join(map(label, values)), marks=marks))
+        return pytest.mark.parametrize(list(axes), sample)(test)
 
     return decorate
 

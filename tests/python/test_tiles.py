@@ -7,11 +7,9 @@ import torch
 
 import tilewright
 import tilewright.language as T
-from harness import assert_equal, ints, run, small, zeros
+from harness import HOMES, assert_equal, ints, run, small, zeros
 
 pytestmark = pytest.mark.usefixtures("target")
-
-HOMES = [T.alloc_shared, T.alloc_fragment]
 
 
 @pytest.mark.parametrize("allocate", HOMES)
