@@ -195,7 +195,8 @@ void Generator::poke_tile() {
   }
   const Expr seen = builder_.bind("seen", fold_back(cell), {});
   const bool branches = random_.percent(40);
-  const Buffer result = allocate(i32, shape(), home());
+  const Shape extents = shape();
+  const Buffer result = allocate(i32, extents, home());
   builder_.fill(result, seen, {});
   if (branches) {
     builder_.open_if(seen > 0, {});

@@ -188,7 +188,8 @@ void Generator::convert_numbers() {
   const Shape extents = shape();
   const int most = random_.pick({40, 5000, 1 << 20});
   const Buffer numbers = tensor(random_.pick({f32, f32, f64, i32}), extents, -most, most);
-  Buffer tile = allocate(next_type(), extents, home());
+  const Type first = next_type();
+  Buffer tile = allocate(first, extents, home());
   const std::vector<Expr> at = builder_.open_parallel(to_exprs(extents), {});
   builder_.store(make_load(tile, at), make_load(numbers, at) * random_.pick({1.0, 0.125, 0.1}), {});
   builder_.close();
@@ -405,10 +406,10 @@ void Generator::reduce_part() {
   const int axis = random_.between(0, 1);
   const Buffer rows = load(f32, {2, extents[1 - axis]}, home()).buffer;
   tiles_.back().wide = true;
-  builder_.reduce(random_.pick({Reduction::Sum, Reduction::Min}),
-                  Region{make_address(source->buffer, corner), to_exprs(extents)},
-                  Region{make_address(rows, {coordinate().value % 2, 0}), {1, rows->shape[1]}},
-                  {axis, random_.percent(50)}, {});
+  const Reduction kind = random_.pick({Reduction::Sum, Reduction::Min});
+  const Region part{make_address(source->buffer, corner), to_exprs(extents)};
+  const Region row{make_address(rows, {coordinate().value % 2, 0}), {1, rows->shape[1]}};
+  builder_.reduce(kind, part, row, {axis, random_.percent(50)}, {});
 }
 
 /// Each iteration updates an element of its own and keeps the old value, so one that runs twice, as
