@@ -99,8 +99,8 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   then("find_roles", find_roles(limit_stages(body, thrift.most_stages, context), context));
   then("forward_epilogues", forward_epilogues(body, context));
   then("fold_clears", fold_clears(body, context));
-  then("isolate_reductions", isolate_reductions(body));
   then("house_fragments", house_fragments(body, context, layouts));
+  then("isolate_reductions", isolate_reductions(body));
   then("plan_gemms", plan_gemms(body, context, layouts));
   tidy();
 

@@ -19,7 +19,8 @@ Block fold_clears(const Block& body, const Context& context);
 Block forward_epilogues(const Block& body, const Context& context);
 
 /// Leaves each reduction between two fragments of its own, with loops that fill the one and drain
-/// the other, so that layout repair has only loops to deal with.
+/// the other, so that layout repair has only loops to deal with. It comes after `house_fragments`,
+/// which might give the three to different threads.
 Block isolate_reductions(const Block& body);
 
 }  // namespace tilewright

@@ -118,6 +118,17 @@ TEST_P(ProgramOrder, ThreadsThatExchangeInALoopMayJumpOutOfItApart) {
   for (int t = 0; t < 128; ++t) ASSERT_EQ(result[t * 64], cells[127 - t]) << t;
 }
 
+TEST_P(ProgramOrder, AReductionMayJoinTheFragmentsOfDifferentRoles) {
+  const auto result = run([](const Tensor& in, const Tensor& out) {
+    const Tile terms = fragment("terms", i32, {4, 64});
+    const Tile sums = fragment("sums", i32, {64});
+    for (Taken _ : when(thread_index() < 32)) copy(in.at(0, 0), terms);
+    reduce_sum(terms, sums, {.axis = 0});
+    for (Taken _ : when(thread_index() >= 32)) copy(sums, out.at(0, all));
+  });
+  for (int i = 0; i < 64; ++i) ASSERT_EQ(result[i], 4 * i + 6 * 64) << i;
+}
+
 TEST_P(ProgramOrder, ARoleMaySpinOnALaterOne) {
   const auto result = run([](const Tensor& /*in*/, const Tensor& out) {
     const Tile flag = shared("flag", i32, {1});

@@ -121,17 +121,14 @@ void Generator::pipelined_gemm() {
     steps(random_.between(1, 2));
   };
   const int64_t stage_bytes = (shape[0] + shape[1]) * k * operands.bytes();
-  const bool overflows = stage_bytes >= 1024 && random_.percent(15);
+  const bool overflows = stage_bytes >= 1024 && random_.percent(20);
   loop(LoopKind::Pipelined, body, overflows ? static_cast<int>(250'000 / stage_bytes) : 0);
 }
 
-/// As people write it, on a grid of many small tiles, which the compiler may visit in another
-/// order.
-void Generator::matmul() {
+/// As people write it.
+void Generator::matmul(int64_t m, int64_t n) {
   sample_.features.insert("a gemm");
   const Type type = operand_type();
-  const int64_t m = tidy_ ? 64 : extent();
-  const int64_t n = random_.pick({8, 8, 16});
   const int64_t k = 256 / type.bits;
   const Buffer sum = allocate(accumulator_type(type), {m, n}, Scope::Fragment);
   builder_.fill(sum, 0, {});

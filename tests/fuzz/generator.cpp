@@ -20,14 +20,30 @@ void Generator::kernel() {
                    : random_.pick({32, 32, 64, 64, 96, 128, 160, 48, 20});
   if (large_) threads_ = random_.pick({128, 128, 160, 192, 256, 256, 256, 384, 512});
   shared_bytes_ = 0;
-  const bool is_matmul = random_.percent(6);
-  const int columns = is_matmul ? random_.between(2, 3) : random_.pick({1, 1, 1, 2, 2, 2, 2, 3, 5});
-  const int rows = is_matmul ? random_.between(2, 7) : columns < 3 && random_.percent(25) ? 2 : 1;
-  const int scopes = open_grid(columns, rows);
-  scope([&] {
-    if (is_matmul) return matmul();
+  const int theme = random_.between(0, 99);
+  if (theme < 6) {
+    // Enough blocks for the compiler to visit them in another order.
+    const int columns = random_.between(2, 3);
+    const int64_t m = tidy_ ? 64 : extent();
+    return on_grid(columns, random_.between(2, 7), [&] { matmul(m, random_.pick({8, 8, 16})); });
+  }
+  if (theme < 8) {
+    // An accumulator that is too large for its threads.
+    threads_ = tidy_ ? 32 : random_.pick({32, 32, 48});
+    return on_grid(1, 1, [&] {
+      matmul(threads_ * 2, tidy_ ? 112 : 105);
+      steps(random_.between(0, 1));
+    });
+  }
+  const int columns = random_.pick({1, 1, 1, 2, 2, 2, 2, 3, 5});
+  on_grid(columns, columns < 3 && random_.percent(25) ? 2 : 1, [&] {
     steps(random_.percent(4) ? 7 : random_.pick({1, 1, 2, 2, 2, 3}));
   });
+}
+
+void Generator::on_grid(int64_t columns, int64_t rows, FunctionRef<void()> body) {
+  const int scopes = open_grid(columns, rows);
+  scope(body);
   for (int i = 0; i < scopes; ++i) builder_.close();
 }
 

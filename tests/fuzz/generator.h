@@ -40,6 +40,7 @@ class Generator {
 
   // Structure, in generator.cpp.
   void kernel();
+  void on_grid(int64_t columns, int64_t rows, FunctionRef<void()> body);
   /// Gives how many scopes it has opened.
   int open_grid(int64_t columns, int64_t rows);
   void steps(int count);
@@ -112,7 +113,7 @@ class Generator {
   void gemm_into_part();
   void pipelined_gemm();
   void attention();
-  void matmul();
+  void matmul(int64_t m, int64_t n);
   Type operand_type();
   int64_t depth(Type operands);
   Type accumulator_type(Type operands);
