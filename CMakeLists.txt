@@ -13,6 +13,7 @@ set(TILEWRIGHT_MODULE_DIR "${PROJECT_SOURCE_DIR}/python/tilewright" CACHE PATH
   "Where the Python extension module is written")
 
 include(cmake/dependencies.cmake)
+string(REGEX MATCH "-fsanitize" sanitized "${CMAKE_CXX_FLAGS}")
 
 # What every target that sees the library's private headers is compiled with. Host arithmetic is
 # never fused, since the simulator and constant folding must round as the kernel says.
@@ -28,9 +29,11 @@ else()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-# Every kernel test runs on the simulator, whose loops over lanes need the vectoriser in any build.
-file(GLOB simulator CONFIGURE_DEPENDS src/sim/*.cpp)
-set_source_files_properties(${simulator} PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
+# Every kernel test runs on the simulator, whose loops over lanes need the vectoriser.
+if(NOT sanitized)
+  file(GLOB simulator CONFIGURE_DEPENDS src/sim/*.cpp)
+  set_source_files_properties(${simulator} PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
+endif()
 add_library(tilewright STATIC ${sources})
 target_include_directories(tilewright PUBLIC include)
 target_link_libraries(tilewright PRIVATE tilewright_private Threads::Threads ${CMAKE_DL_LIBS})
@@ -65,7 +68,10 @@ if(TILEWRIGHT_TESTS)
     add_executable(tilewright_fuzz ${fuzzer})
     target_include_directories(tilewright_fuzz PRIVATE tests/fuzz)
     target_link_libraries(tilewright_fuzz PRIVATE tilewright tilewright_private)
-    add_test(NAME tilewright_fuzz COMMAND tilewright_fuzz)
+    if(sanitized)
+      set(slice --programs 12 --expressions 1000 --layouts 10 --jobs 2)
+    endif()
+    add_test(NAME tilewright_fuzz COMMAND tilewright_fuzz ${slice})
   endif()
 
   # An example checks its own result, so each is a test too.

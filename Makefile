@@ -1,7 +1,10 @@
 # make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
 # make test       the C++ and Python tests
-# make test-full  those; the C++ tests under sanitizers; `pip install .` and the C++ tests with g++;
-#                 the examples compiled by TileLang; `make fuzz`; and the Python tests' wide sweeps
+# make test-full  those, and every check below but `lint` and `plant-bugs`
+# make test-asan  the C++ tests under sanitizers; also test-tsan, test-asan-gcc and test-tsan-gcc
+# make test-install  `pip install .` and the C++ tests with g++; the examples compiled by TileLang
+# make test-sweeps   the Python tests that are too long for `make test`
+# make cppcheck
 # make fuzz       a campaign of the fuzzer, of PROGRAMS programs from SEED on
 # make plant-bugs how soon the fuzzer finds each of 20 bugs planted in the compiler
 # make lint       formatters, linters, types and the folder check
@@ -14,8 +17,10 @@ PROGRAMS ?= 4000
 PYTHON := .venv/bin/python
 CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
+SANITIZED = test-asan test-tsan test-asan-gcc test-tsan-gcc
 
-.PHONY: run test test-full test-toolchains test-sweeps fuzz plant-bugs lint format carry setup build module fuzzer
+.PHONY: run test test-full test-install test-sweeps $(SANITIZED) fuzz plant-bugs cppcheck lint \
+	format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -24,7 +29,7 @@ test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-full: test test-toolchains fuzz test-sweeps
+test-full: test test-sweeps fuzz $(SANITIZED) test-install cppcheck
 
 test-sweeps: build
 	$(PYTHON) -m pytest -q -n $(JOBS) --full -m full
@@ -36,12 +41,19 @@ fuzz: fuzzer
 plant-bugs: fuzzer
 	$(PYTHON) tools/plant_bugs.py build/$(PRESET)
 
-test-toolchains: setup
-	cmake --preset asan
-	cmake --build --preset asan -j $(JOBS)
-	ctest --preset asan -j $(JOBS)
+$(SANITIZED): test-%: build/%/build.ninja
+	cmake --build --preset $* -j $(JOBS)
+	ctest --preset $* -j $(JOBS)
+
+test-install: setup
 	tools/check-install
 	tools/check-dialect
+
+cppcheck: setup
+	mkdir -p build/cppcheck
+	cppcheck --quiet --std=c++20 --enable=warning,performance,portability --inline-suppr \
+		--error-exitcode=1 --cppcheck-build-dir=build/cppcheck -j $(JOBS) -I include -I src \
+		src python/bindings
 
 lint: build/dev/build.ninja
 	clang-format --dry-run --Werror $(CXX_FILES)

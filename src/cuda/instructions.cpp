@@ -63,7 +63,6 @@ class CallPrinter {
       case Intrinsic::CopyWait: return counted("cp.async.wait_group");
       case Intrinsic::CopyArrive:
         return ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", {word(0)});
-      case Intrinsic::PrefetchMap: return ptx("prefetch.tensormap [%0];", {map()});
       case Intrinsic::TmaLoad:
         return tma(3,
                    "shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%0, {{{}}}], [%2];");
@@ -85,6 +84,7 @@ class CallPrinter {
       case Intrinsic::ReportIndex:
       case Intrinsic::EndClaims: return "";
       case Intrinsic::Assume:
+      case Intrinsic::CopiesLanded:
       case Intrinsic::SyncThreads:
       case Intrinsic::GemmWait: break;
     }

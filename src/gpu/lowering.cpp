@@ -32,11 +32,19 @@ Lowering::Lowering(Launch& kernel, const Context& context, const FragmentLayouts
       const auto meets = [&](const Region& other) { return may_meet(*box, other); };
       if (access.reads || !box || std::ranges::any_of(boxes, meets))
         entangled_.insert(storage(access.buffer()));
+      if (place.loops > 0) touched_in_loops_.insert(storage(access.buffer()));
     };
     if (!is_collective(stmt)) return for_each_own_access(stmt, note);
     for (const Access& access : accesses({stmt})) note(access);
     if (box) boxes.push_back(*box);
   });
+}
+
+std::set<Buffer> Lowering::stored_once() const {
+  std::set<Buffer> found = context_.written;
+  std::erase_if(
+      found, [&](const Buffer& b) { return !is_stored_apart(b) || touched_in_loops_.contains(b); });
+  return found;
 }
 
 Buffer Lowering::registers(const Buffer& fragment) {
@@ -82,9 +90,10 @@ Block in_one_lane(Block body, const Loc& loc) {
   return {make_call(Intrinsic::Elect, {}, loc, elected), {If{elected, std::move(body)}, loc}};
 }
 
-void lower_collectives(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
+void lower_collectives(Launch& kernel, Context& context, const FragmentLayouts& layouts,
                        bool stage_epilogues) {
   Lowering lowering(kernel, context, layouts, stage_epilogues);
+  context.stored_once = lowering.stored_once();
   const int asked_for = kernel.threads == context.threads ? 0 : context.threads;
   Block body = rewrite(context.audits ? audit_indices(kernel.body, context.top) : kernel.body,
                        context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {

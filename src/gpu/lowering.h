@@ -23,6 +23,8 @@ class Lowering {
   bool stages_epilogues() const { return stage_epilogues_; }
   /// Whether the kernel only stores boxes to `tensor` that lie apart, and so need no order.
   bool is_stored_apart(const Buffer& tensor) const { return !entangled_.contains(storage(tensor)); }
+  /// Those of them that no loop of the program stores to again.
+  std::set<Buffer> stored_once() const;
   /// Two tiles of 16 rows for each warp. All epilogues use the same memory.
   Buffer staging(Type type, int width_bytes, const Loc& loc);
   bool has_staging() const { return !staging_.empty(); }
@@ -36,6 +38,7 @@ class Lowering {
   bool stage_epilogues_;
   std::map<Buffer, Buffer> registers_;
   std::set<Buffer> entangled_;
+  std::set<Buffer> touched_in_loops_;
   std::map<int, Buffer> staging_;
   int loops_ = 0;
 };
@@ -60,8 +63,9 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
 /// Runs `body` in one lane of the warp.
 Block in_one_lane(Block body, const Loc& loc);
 
-/// Replaces the collective operations and fragments of the kernel.
-void lower_collectives(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
+/// Replaces the collective operations and fragments of the kernel, and fills in
+/// `context.stored_once`.
+void lower_collectives(Launch& kernel, Context& context, const FragmentLayouts& layouts,
                        bool stage_epilogues);
 
 }  // namespace tilewright

@@ -98,7 +98,7 @@ class Rotator {
     append(trip, on_slot(halves.rest, loop.var));
     return Block{{For{early, loop.stages - 1, start(early), LoopKind::Unrolled}, loc},
                  {For{loop.var, loop.extent, std::move(trip), LoopKind::Rolled, loop.stages}, loc},
-                 make_call(Intrinsic::CopyWait, {0}, loc)};
+                 make_call(Intrinsic::CopiesLanded, {}, loc)};
   }
 
   const std::vector<Stream> streams_;

@@ -72,7 +72,9 @@ class Lives {
     const auto follow = [&](const Stmt& s) {
       const auto* call = s.as<Call>();
       if (is_call(s, Intrinsic::CopyAsync)) being_filled_.insert(storage(call->args[0]->buffer));
-      if (is_call(s, Intrinsic::CopyWait) && is_const(call->args[0], 0)) being_filled_.clear();
+      if (is_call(s, Intrinsic::CopiesLanded) ||
+          (is_call(s, Intrinsic::CopyWait) && is_const(call->args[0], 0)))
+        being_filled_.clear();
     };
     is_collective(stmt) ? walk(stmt, follow) : follow(stmt);
   }

@@ -49,6 +49,8 @@ class Sinker {
 
   bool can_overlap(const Stmt& stmt) const {
     if (stmt.as<Allocate>() != nullptr || is_call(stmt, Intrinsic::Assume)) return true;
+    // The producer might need the slots that are held back.
+    if (is_await(stmt) && releases_.empty()) return true;
     const auto is_straight = [](const Stmt& s) {
       return s.as<Let>() != nullptr || s.as<Store>() != nullptr;
     };

@@ -125,7 +125,7 @@ class Splitter {
       }
       result.push_back(stmt);
       for (const Turn& turn : turns) {
-        if (i == turn.episode->last_use) append(result, release(turn, loc));
+        if (i == turn.episode->last_use) append(result, release(turn, block, loc));
       }
     }
     return result;
@@ -188,11 +188,24 @@ class Splitter {
     return block;
   }
 
-  Block release(const Turn& turn, const Loc& loc) const {
+  /// One lane speaks for its warp. It need not wait for the others if only wgmma has read the slot,
+  /// since the wait for that is the whole warp's.
+  Block release(const Turn& turn, const Block& block, const Loc& loc) const {
+    const auto lanes_read = [&](const Stmt& stmt) {
+      bool reads = false;
+      for_each_own_access(stmt, [&](const Access& access) {
+        const auto& streams = turn.ring->streams;
+        reads |= access.reads && std::ranges::find(streams, storage(access.buffer()),
+                                                   &Stream::buffer) != streams.end();
+      });
+      return reads && stmt.as<Gemm>() == nullptr;
+    };
+    Block steps;
+    if (any_stmt(block, lanes_read))
+      steps.push_back(make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc));
     const Stmt arrive = make_call(Intrinsic::BarrierArrive, {turn.empty()}, loc);
-    return {{Share{{make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc),
-                    {If{context_.top.thread % kWarpSize == 0, {arrive}}, loc}}},
-             loc}};
+    steps.emplace_back(If{context_.top.thread % kWarpSize == 0, {arrive}}, loc);
+    return {{Share{std::move(steps)}, loc}};
   }
 
   Block load(const Turn& turn, const Block& block, size_t position) const {

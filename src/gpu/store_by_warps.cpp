@@ -68,7 +68,8 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   const Stmt sync = make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc);
   const Stmt wait_for_one = make_call(Intrinsic::TmaWaitRead, {1}, loc);
   const Stmt wait_for_all = make_call(Intrinsic::TmaWaitRead, {0}, loc);
-  Block trip{{If{panel == 0, {wait_for_all}, {wait_for_one}}, loc}, sync};
+  Block trip{
+      {If{panel == 0, {wait_for_all, sync}, {{If{panel > 1, {wait_for_one, sync}}, loc}}}, loc}};
   Place inner = place;
   inner.facts.add_range(panel, panels);
   append(trip, run_slots(packing, layout, panel * slots, slots, inner, lowering, loc));

@@ -37,7 +37,7 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
     {"elect", ""},
     {"fence_barrier_init", ""},
     {"copy_async", "wrcv"},
-    {"prefetch_map", "c"},
+    {"copies_landed", ""},
     {"tma_load", "cwbv*", true},
     {"tma_store", "crv*", true},
     {"tma_commit", ""},

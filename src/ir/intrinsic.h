@@ -45,8 +45,9 @@ enum class Intrinsic : uint8_t {
   BarrierAny,       ///< id, threads, condition -> whether it held in any thread. `bar.red.or`.
   Elect,            ///< -> true in one lane of the warp, always the same one.
   FenceBarrierInit,
-  CopyAsync,    ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
-  PrefetchMap,  ///< #map, an index into the kernel's tensor maps.
+  CopyAsync,     ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
+  CopiesLanded,  ///< Tells later passes that no copy is pending any more. Lowering removes it.
+  /// `#map` is an index into the kernel's tensor maps.
   TmaLoad,   ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
   TmaStore,  ///< #map, @shared, coordinates.
   TmaCommit,

@@ -14,12 +14,13 @@ namespace tilewright {
 struct Context {
   Gpu gpu;
   Options options;
-  Place top;                    ///< The start of the body.
-  Expr warp;                    ///< `top.thread / 32`
-  int threads = 0;              ///< How many the program asked for. A producer's come after them.
-  std::set<Buffer> misaligned;  ///< The tensors that may not start on 16 bytes.
-  std::set<Buffer> written;     ///< The storages that this kernel stores to.
-  bool audits = false;          ///< See `LowerOptions`.
+  Place top;                     ///< The start of the body.
+  Expr warp;                     ///< `top.thread / 32`
+  int threads = 0;               ///< How many the program asked for. A producer's come after them.
+  std::set<Buffer> misaligned;   ///< The tensors that may not start on 16 bytes.
+  std::set<Buffer> written;      ///< The storages that this kernel stores to.
+  std::set<Buffer> stored_once;  ///< Tensors of which no block touches an element twice.
+  bool audits = false;           ///< See `LowerOptions`.
   std::vector<Remark>* remarks = nullptr;
   std::vector<Choice>* choices = nullptr;
 

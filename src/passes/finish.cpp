@@ -78,7 +78,9 @@ Block use_up_facts(const Block& body, const Place& start) {
     })};
   });
   return rewrite(cheaper, [](const Stmt& stmt) {
-    return is_call(stmt, Intrinsic::Assume) ? Replacement(Block{}) : std::nullopt;
+    const bool only_informs =
+        is_call(stmt, Intrinsic::Assume) || is_call(stmt, Intrinsic::CopiesLanded);
+    return only_informs ? Replacement(Block{}) : std::nullopt;
   });
 }
 

@@ -124,7 +124,8 @@ class Inserter {
  private:
   bool is_watched(const Buffer& owner) const {
     if (owner->scope == Scope::Global)
-      return context_.options.implicit_barriers && !context_.is_constant(owner);
+      return context_.options.implicit_barriers && !context_.is_constant(owner) &&
+             !context_.stored_once.contains(owner);
     return owner->scope == Scope::Shared &&
            (owner->ordering == Ordering::Always ||
             (owner->ordering == Ordering::Implicit && context_.options.implicit_barriers));
@@ -279,6 +280,8 @@ class Inserter {
     } else if (call.intrinsic == Intrinsic::SyncWarp) {
       if (place.threads.count <= kWarpSize && is_const(call.args[0], 0xFFFFFFFF))
         state.pending.clear();
+    } else if (call.intrinsic == Intrinsic::CopiesLanded) {
+      observe({Intrinsic::CopyWait, {0}}, place, state);
     } else if (call.intrinsic == Intrinsic::CopyWait || call.intrinsic == Intrinsic::WgmmaWait) {
       std::erase_if(state.in_flight, [&](const Touch* touch) {
         if (touch->ends_with != call.intrinsic) return false;
@@ -312,9 +315,26 @@ class Inserter {
     return result;
   }
 
+  /// The touches in a statement that are better protected before it. A loop that only reads would
+  /// otherwise have its barrier in every trip, and the guard of a prefetch would have one that the
+  /// statements after it cannot count on.
+  std::vector<const Touch*> early_touches(const Stmt& stmt, const Place& place) {
+    const bool is_loop = stmt.as<For>() != nullptr;
+    const auto synchronises = [](const Stmt& s) {
+      return is_call(s, Intrinsic::Barrier) || is_call(s, Intrinsic::BarrierWait) ||
+             is_call(s, Intrinsic::CopyWait) || is_call(s, Intrinsic::SyncWarp);
+    };
+    if ((!is_loop && !calls({stmt}, Intrinsic::CopyAsync)) || any_stmt({stmt}, synchronises))
+      return {};
+    std::vector<const Touch*> all = touches(stmt, place, true);
+    if (is_loop && std::ranges::any_of(all, &Touch::writes)) all.clear();
+    return all;
+  }
+
   /// A branch or a loop that all the threads go through together.
   Block run_uniform(const Stmt& stmt, const Place& place, State& state) {
-    Block result = as_unit(stmt, place, false, state);
+    Block result = protect(early_touches(stmt, place), place, state, stmt.loc());
+    append(result, as_unit(stmt, place, false, state));
     Stmt& current = result.back();
     if (stmt.as<If>() != nullptr) {
       State joined;

@@ -122,9 +122,9 @@ void Translator::run(const Call& call) {
       });
     case ClaimElement:
     case EndClaims: return claim(call);
-    case PinRegisters:
-    case PrefetchMap: return;
+    case PinRegisters: return;
     case Assume:
+    case CopiesLanded:
     case GemmWait:
     case SyncThreads: internal_error(format("lowering left `{}`", info(call.intrinsic).name));
   }

@@ -109,6 +109,8 @@ Verdict compile_and_run(const Sample& sample, const std::vector<Memory>& expecte
   const bool simulated = toolchain.target.simulated;
   if (!simulated) {
     if (Device::cuda_count() == 0) return {Verdict::Compiled, "", forms};
+    announce("loading");  // Code for an older GPU is compiled again here.
+    variant.module->resident_blocks(0, {DeviceId::Cuda}, nullptr);
     announce("waiting for the GPU");
     turn.lock();
   }
