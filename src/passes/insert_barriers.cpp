@@ -58,6 +58,8 @@ bool conflict(const Touch& a, const Touch& b) {
   return std::ranges::find_first_of(a.claims, b.claims) == a.claims.end();
 }
 
+bool are_apart(ThreadRange a, ThreadRange b) { return a.end() <= b.begin || b.end() <= a.begin; }
+
 struct LooseLast {
   bool operator()(const Touch* a, const Touch* b) const {
     return a->is_loose() != b->is_loose() ? b->is_loose() : std::less()(a, b);
@@ -110,15 +112,31 @@ class Inserter {
       if (is_call(stmt, Intrinsic::Barrier))
         used_ids_.insert(stmt.as<Call>()->args[0].as_int().value_or(0));
     });
+    find_handovers();
   }
 
   Block run(const Block& block, Place place, State& state) {
     Block result;
     for (const Stmt& stmt : block) {
+      if (stmt.as<Role>() != nullptr && may_wait({stmt}))
+        append(result, protect_roles({&stmt, &block.back() + 1}, place, state));
       append(result, run(stmt, place, state));
       place.pass(stmt);
     }
     return result;
+  }
+
+  Block fence_at_uses(const Block& body) const {
+    const auto needs_fence = [&](const Stmt& stmt) {
+      const auto* call = stmt.as<Call>();
+      return call != nullptr && info(call->intrinsic).async_proxy &&
+             std::ranges::any_of(storages({stmt}), [&](auto& b) { return is_fenced_at_use(b); });
+    };
+    return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+      if (!is_collective(stmt) || !any_stmt({stmt}, needs_fence)) return std::nullopt;
+      context_.choose(stmt.loc(), Form::ProxyFence);
+      return Block{make_call(Intrinsic::FenceProxy, {}, stmt.loc()), stmt};
+    });
   }
 
  private:
@@ -129,6 +147,29 @@ class Inserter {
     return owner->scope == Scope::Shared &&
            (owner->ordering == Ordering::Always ||
             (owner->ordering == Ordering::Implicit && context_.options.implicit_barriers));
+  }
+
+  void find_handovers() {
+    std::vector<std::pair<Origin, Effects>> roles;
+    walk(kernel_.body, [&](const Stmt& stmt) {
+      if (const auto* role = stmt.as<Role>())
+        roles.emplace_back(Origin{role->threads, may_wait(role->body)}, effects(role->body));
+    });
+    for (const auto& [reader, its] : roles) {
+      for (const auto& [writer, theirs] : roles) {
+        if ((!reader.waits && !writer.waits) || !are_apart(reader.threads, writer.threads))
+          continue;
+        std::ranges::set_intersection(its.reads, theirs.writes,
+                                      std::inserter(handed_over_, handed_over_.end()));
+      }
+    }
+  }
+
+  /// Where the program's own barriers order a tile's stores, none of ours can follow a fence by the
+  /// writers. The readers then fence, before each use.
+  bool is_fenced_at_use(const Buffer& owner) const {
+    return owner->scope == Scope::Shared && owner->ordering != Ordering::Protocol &&
+           (!is_watched(owner) || handed_over_.contains(owner));
   }
 
   /// How many elements from the one named an access of this statement covers; 0 if that is not
@@ -250,7 +291,8 @@ class Inserter {
       if (std::ranges::any_of(tested, is_alike)) continue;
       tested.push_back(touch);
       const auto meets = [&](const Touch* other) { return overlap(*other, *touch); };
-      needs_fence |= touch->by_async_proxy && std::ranges::any_of(state.unfenced, meets);
+      needs_fence |= touch->by_async_proxy && !is_fenced_at_use(touch->storage) &&
+                     std::ranges::any_of(state.unfenced, meets);
       needs_barrier = needs_barrier || conflicts(state.pending, *touch);
     }
     Block block;
@@ -404,6 +446,23 @@ class Inserter {
                     [&](const Stmt& s) { return s.as<While>() != nullptr && on_others.steers(s); });
   }
 
+  /// A barrier after a role that waits would hang. So what the roles among `rest` need of the code
+  /// that all threads ran is placed before the first.
+  Block protect_roles(std::span<const Stmt> rest, const Place& place, State& state) {
+    std::vector<const Touch*> all;
+    for (Place here = place; const Stmt& stmt : rest) {
+      if (stmt.as<Role>() != nullptr)
+        std::ranges::copy(touches(stmt, here, true), std::back_inserter(all));
+      here.pass(stmt);
+    }
+    State common = state;
+    for (Touches* some : {&common.pending, &common.unfenced})
+      std::erase_if(*some, [&](const Touch* touch) { return origins_.contains(touch); });
+    const Block result = protect(all, place, common, rest.front().loc());
+    for (const Stmt& stmt : result) observe(*stmt.as<Call>(), place, state);
+    return result;
+  }
+
   Block run_role(const Stmt& stmt, const Place& place, State& state) {
     const Role& role = *stmt.as<Role>();
     const Origin here{role.threads, may_wait(role.body)};
@@ -411,18 +470,21 @@ class Inserter {
     // role's own threads did earlier, a barrier within it can order.
     State outside = state;
     State inside;
-    std::erase_if(outside.pending, [&](const Touch* touch) {
-      const auto origin = origins_.find(touch);
-      if (origin == origins_.end() || (!here.waits && !origin->second.waits)) return false;
-      const ThreadRange others = origin->second.threads;
-      if (role.threads.contains(others)) return inside.pending.insert(touch).second;
-      return others.end() <= role.threads.begin || role.threads.end() <= others.begin;
-    });
-    const size_t known = outside.pending.size();
+    for (Touches State::*some : {&State::pending, &State::unfenced}) {
+      std::erase_if(outside.*some, [&](const Touch* touch) {
+        const auto origin = origins_.find(touch);
+        if (origin == origins_.end() || (!here.waits && !origin->second.waits)) return false;
+        const ThreadRange others = origin->second.threads;
+        if (role.threads.contains(others)) return (inside.*some).insert(touch).second;
+        return are_apart(others, role.threads);
+      });
+    }
     const std::vector<const Touch*> all = touches(stmt, place, true);
     Block result = protect(all, place, outside, stmt.loc());
-    if (!result.empty() || known == state.pending.size()) state = outside;
-    if (!result.empty()) inside = {};
+    for (const Stmt& added : result) {
+      observe(*added.as<Call>(), place, state);
+      observe(*added.as<Call>(), place, inside);
+    }
     result.push_back(map_blocks(
         stmt, [&](const Block& inner) { return run(inner, place.inside(stmt, inner), inside); }));
     for (const Touch* touch : all) {
@@ -498,6 +560,7 @@ class Inserter {
   std::unordered_map<const StmtNode*, Stmt> converged_;
   std::unordered_multimap<const StmtNode*, Outcome> outcomes_;
   std::map<const Touch*, Origin> origins_;
+  std::set<Buffer> handed_over_;  ///< Written and read by roles that run side by side.
   State at_jumps_;
   std::set<int64_t> used_ids_{0};
   std::map<std::pair<int, int>, int> ids_;
@@ -507,7 +570,8 @@ class Inserter {
 
 Block insert_barriers(const Launch& kernel, const Context& context) {
   State state;
-  return Inserter(kernel, context).run(kernel.body, context.top, state);
+  Inserter inserter(kernel, context);
+  return inserter.fence_at_uses(inserter.run(kernel.body, context.top, state));
 }
 
 }  // namespace tilewright

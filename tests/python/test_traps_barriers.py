@@ -9,6 +9,7 @@ from harness import THREADS, TYPES, WARPS, assert_equal, run, small, sweep
 
 # The simulator runs the warps of even and odd blocks in opposite orders.
 BLOCKS = 2
+BY_HAND = {tilewright.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
 
 
 @sweep(threads=THREADS, dtype=TYPES, shift=[1, 31, 33], loop=[T.serial, T.unroll, T.Pipelined])
@@ -108,9 +109,7 @@ def test_tiles_share_bytes_only_after_the_last_access(target, threads, shape, dt
 
 @sweep(threads=[64, 128, 160])
 def test_without_implicit_barriers_no_reuse_relies_on_one(target, threads):
-    by_hand = {tilewright.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
-
-    @run(torch.zeros(BLOCKS, 3, threads), threads=threads, blocks=BLOCKS, pass_configs=by_hand)
+    @run(torch.zeros(BLOCKS, 3, threads), threads=threads, blocks=BLOCKS, pass_configs=BY_HAND)
     def result(Y):
         t = T.get_thread_binding()
         for k in [0, 1, 2]:
@@ -141,6 +140,81 @@ def test_plain_stores_before_and_after_the_tensor_cores_read_a_tile(target, thre
         T.copy(acc, Y[T.get_block_binding(), :, :])
 
     assert_equal(result, (x.double() @ x.double().mT).sum(0).expand_as(result))
+
+
+@sweep(threads=[128, 256], dtype=[torch.float16, torch.float32], writer=["loop", "copy"])
+def test_without_implicit_barriers_the_tensor_cores_see_stores(target, threads, dtype, writer):
+    x = small(3, 128, 32, dtype=dtype)
+
+    @run(x, torch.zeros(128, 128), threads=threads, pass_configs=BY_HAND)
+    def result(X, Y):
+        tile, acc = T.alloc_shared((128, 32), dtype), T.alloc_fragment((128, 128), "float32")
+        for k in T.serial(3):
+            if writer == "loop":
+                for i, j in T.Parallel(128, 32):
+                    tile[i, j] = -X[k, i, j]
+            else:
+                T.copy(X[k, :, :], tile)
+            T.sync_threads()
+            T.gemm(tile, tile, acc, transpose_B=True, clear_accum=k == 0)
+            T.sync_threads()
+        T.copy(acc, Y)
+
+    assert_equal(result, (x.double() @ x.double().mT).sum(0))
+
+
+@sweep(
+    quick=4,
+    cases=64,
+    writer_first=[False, True],
+    by_hand=[False, True],
+    loop=[T.serial, T.Pipelined],
+    writer=["loop", "copy"],
+    use=["gemm", "store"],
+)
+def test_a_role_hands_tiles_to_another(target, writer_first, by_hand, loop, writer, use):
+    """The reader also needs a tile that all threads stored before the roles began."""
+    x = small(4, 64, 64, dtype=torch.float16)
+
+    @T.macro
+    def write(X, tile):
+        with T.ws(1):
+            for k in loop(3):
+                if writer == "loop":
+                    for i, j in T.Parallel(64, 64):
+                        tile[63 - i, j] = X[k, 63 - i, j]
+                else:
+                    T.copy(X[k, :, :], tile)
+                T.sync_threads(3, 256)
+                T.sync_threads(4, 256)
+
+    @T.macro
+    def read(Y, tile, common):
+        acc = T.alloc_fragment((64, 64), "float32")
+        with T.ws(0):
+            for k in loop(3):
+                T.sync_threads(3, 256)
+                if use == "gemm":
+                    T.gemm(tile, common, acc, clear_accum=True)
+                    T.copy(acc, Y[k, :, :])
+                else:
+                    T.copy(tile, Y[k, :, :])
+                T.sync_threads(4, 256)
+
+    @run(x, torch.zeros_like(x[:3]), threads=256, pass_configs=BY_HAND if by_hand else None)
+    def result(X, Y):
+        tile, common = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+        for i, j in T.Parallel(64, 64):
+            common[i, j] = -X[3, i, j]
+        if by_hand:
+            T.sync_threads()
+        if writer_first:
+            write(X, tile)
+        read(Y, tile, common)
+        if not writer_first:
+            write(X, tile)
+
+    assert_equal(result, x[:3].double() @ -x[3].double() if use == "gemm" else x[:3])
 
 
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_80", "sm_86"])
