@@ -345,13 +345,14 @@ class Vectorizer {
         for (const Binding& known : staged) {
           if (same(known.var, e)) return known.value;
         }
-        // The load may be under a condition, and only global memory forgives a stray index.
-        const bool is_safe = e->buffer->scope == Scope::Global || is_unconditional(e, body) ||
-                             facts.proves(in_bounds(e));
-        const auto p = is_safe && mobility.is_movable(e) ? widest({e}, 1, facts) : std::nullopt;
+        const bool is_sure = is_unconditional(e, body);
+        if (!mobility.is_movable(e) || (!is_sure && !is_harmless(e, facts))) return e;
+        // An offset that was simplified under a condition may stray where that is false.
+        const Expr load = is_sure ? e : facts.simplify(with_offset(e));
+        const auto p = widest({load}, 1, facts);
         if (!p) return e;
         staged.push_back({e, local_at(lanes_for(e, e.type(), before), lane_)});
-        before.push_back(move(staged.back().value, e, *p, loc));
+        before.push_back(move(staged.back().value, load, *p, loc));
         return staged.back().value;
       };
       body = rewrite(body, [&](const Stmt& stmt) {
@@ -367,6 +368,13 @@ class Vectorizer {
     append(before, packs);
     append(before, after);
     return before;
+  }
+
+  /// Whether `load` may run where the program does not ask for it. It must not race with a store,
+  /// and only global memory forgives a stray index.
+  bool is_harmless(const Expr& load, const Facts& facts) const {
+    if (load->buffer->scope == Scope::Global) return context_.is_constant(load->buffer);
+    return context_.options.implicit_barriers && facts.proves(in_bounds(load));
   }
 
   static bool is_unconditional(const Expr& load, const Block& body) {

@@ -54,13 +54,15 @@ Block guard_atomic(const Call& atomic, const Expr& inside, const Loc& loc) {
 
 }  // namespace
 
+Expr with_offset(const Expr& access) {
+  std::vector<Expr> args(access->args.begin(), access->args.begin() + access->buffer->rank());
+  args.push_back(is_global(access) ? global_offset(access) : shared_offset(access->buffer, args));
+  return make_expr(access->op, access->type, std::move(args), access->buffer);
+}
+
 Block add_offsets(const Block& body) {
-  return rewrite_exprs(body, [](const Expr& e) {
-    if (!is_access(e) || has_offset(e)) return e;
-    std::vector<Expr> args = e->args;
-    args.push_back(is_global(e) ? global_offset(e) : shared_offset(e->buffer, indices(e)));
-    return make_expr(e->op, e->type, std::move(args), e->buffer);
-  });
+  return rewrite_exprs(
+      body, [](const Expr& e) { return is_access(e) && !has_offset(e) ? with_offset(e) : e; });
 }
 
 Expr in_bounds(const Expr& access) {

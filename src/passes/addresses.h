@@ -5,7 +5,11 @@
 
 namespace tilewright {
 
-/// Gives every access its offset. A global one has 64 bits unless the tensor is known to be small.
+/// `access` with the offset that follows from its indices, in place of any that it had. A global
+/// one has 64 bits unless the tensor is known to be small.
+Expr with_offset(const Expr& access);
+
+/// Gives every access its offset.
 Block add_offsets(const Block& body);
 
 /// Whether each index of `access` is within its dimension.

@@ -31,7 +31,9 @@ def finding(kind, body, *tensors, **launch):
 
 
 def lines_in(text):
-    return {int(line) for line in re.findall(r"^\S*test_checker.py:(\d+): (?:error|note)", text, re.M)}
+    return {
+        int(line) for line in re.findall(r"^\S*test_checker.py:(\d+): (?:error|note)", text, re.M)
+    }
 
 
 def exchange(distance, dtype):
@@ -157,6 +159,30 @@ def test_atomics_and_equal_stores_are_no_race(scope):
     assert result.tolist() == [480, 9, 95, 0]
 
 
+@pytest.mark.parametrize("scope", ["shared", "global"])
+@pytest.mark.parametrize("mask", ["branch", "choice"])
+def test_what_a_mask_leaves_out_is_not_read(scope, mask):
+    @run(zeros(128), threads=64, pass_configs=BY_HAND)
+    def result(Out):
+        cells = T.alloc_shared(128, T.int32) if scope == "shared" else Out
+        t, held = T.get_thread_binding(), T.alloc_local(4, T.int32)
+        T.fill(cells, 1)
+        T.sync_threads()
+        for i in T.vectorized(4):
+            at = t % 32 * 4 + i
+            if mask == "choice":
+                held[i] = T.if_then_else(i % 2 == t // 32, cells[at], 0) + 1
+            elif i % 2 == t // 32:
+                held[i] = cells[at] + 1
+        for i in T.serial(t // 32, 4, 2):
+            cells[t % 32 * 4 + i] = held[i]
+        T.sync_threads()
+        if scope == "shared":
+            T.copy(cells, Out)
+
+    assert (result == 2).all()
+
+
 @pytest.mark.parametrize("order", ["acq_rel", "seq_cst", "relaxed"])
 def test_the_last_block_may_sum_what_the_others_released(order):
     def body(Parts, Count, Out):
@@ -221,7 +247,9 @@ def test_a_scatter_races_only_where_it_stores_different_values(threads):
 
     index = torch.arange(40, dtype=torch.int32)
     index[30], index[4], index[5] = 11, -1, -1
-    assert_equal(run(index, index * 2, zeros(40), threads=threads)(body)[11:13], torch.tensor([22, 24]))
+    assert_equal(
+        run(index, index * 2, zeros(40), threads=threads)(body)[11:13], torch.tensor([22, 24])
+    )
     text = finding("race", body, index, torch.arange(40), zeros(40), threads=threads)
     assert "`C[11]`" in text and "(11)" in text and "(30)" in text
 

@@ -135,3 +135,20 @@ def test_an_empty_tensor_has_an_empty_copy_and_a_sum_of_zero(path, shape, dynami
 
     y, sums = copy_and_sum(torch.ones(shape).half())
     assert y.shape == shape and sums.tolist() == [0] * 16
+
+
+@sweep(threads=[128, 256, 64], dtype=[torch.float16, torch.bfloat16], rows=[8, 4])
+def test_a_masked_load_of_a_swizzled_tile_stays_inside_it(threads, dtype, rows):
+    """The mask simplifies the swizzle, which then holds only where the mask does."""
+    x = small(16, 64, dtype=dtype)
+
+    @run(x, torch.zeros(16, 16), torch.zeros_like(x), threads=threads)
+    def result(X, Square, Y):
+        tile, acc = T.alloc_shared((16, 64), dtype), T.alloc_fragment((16, 16), "float32")
+        T.copy(X, tile)
+        for i, j in T.Parallel(16, 64):
+            Y[i, j] = T.if_then_else(i < rows, tile[i, j], 0) + X[i, j]
+        T.gemm(tile, tile, acc, transpose_B=True, clear_accum=True)
+        T.copy(acc, Square)
+
+    assert_equal(result, torch.cat([2 * x[:rows], x[rows:]]))
