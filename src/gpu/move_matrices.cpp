@@ -93,8 +93,9 @@ std::optional<Block> move_matrices(const Parallel& loop, const Layout& layout, c
   const Stmt lanes(For{lane, chunk, substitute(lowering.in_registers(body), iteration.bindings),
                        LoopKind::Vectorized},
                    loc);
-  const Stmt move = make_call(loads ? Intrinsic::LoadMatrix : Intrinsic::StoreMatrix,
-                              {make_address(held, {0}), address, matrices, plain ? 0 : 1}, loop.body[0].loc());
+  const Stmt move =
+      make_call(loads ? Intrinsic::LoadMatrix : Intrinsic::StoreMatrix,
+                {make_address(held, {0}), address, matrices, plain ? 0 : 1}, loop.body[0].loc());
   const Block trip{{Allocate{held}, loc}, loads ? move : lanes, loads ? lanes : move};
   return Block{{For{step, count / chunk, trip, LoopKind::Unrolled}, loc}};
 }

@@ -92,7 +92,8 @@ void Shadow::use(const Visitor& by, uint64_t address, Node& cell, Use use) {
       if (has_atomic) check_order(by, address, use, node);
     } else if (node.stamp.block != by.stamp.block) {
       // Of the blocks that have ended, one is enough to show a race, and keeps the list short.
-      if (by.warp.grid.has_ended[node.stamp.block] && std::exchange(has_ended_block, true)) node.stamp.lanes = 0;
+      if (by.warp.grid.has_ended[node.stamp.block] && std::exchange(has_ended_block, true))
+        node.stamp.lanes = 0;
     } else if (same_agents(node.stamp, by.stamp)) {
       const bool joins = node.stamp.time == by.stamp.time && node.stamp.site == by.stamp.site;
       node.stamp.lanes =
