@@ -76,12 +76,27 @@ class Vectorizer {
         make_store(one->target, select(branch->condition, one->value, other->value), stmt.loc())};
   }
 
+  /// As `8 * i + lane < n` does, for 8 lanes and a multiple of 8 as `n`.
+  static bool flips_between_vectors(const Expr& condition, const Expr& lane, const Facts& facts) {
+    if ((condition->op != Op::Lt && condition->op != Op::Le) ||
+        !is_index(condition->args[0].type()))
+      return false;
+    const Linear gap =
+        facts.linear(condition->args[1] - condition->args[0]) - (condition->op == Op::Lt ? 1 : 0);
+    const Linear by_lane = Linear(lane) * gap.coefficient(lane);
+    const Linear rest = gap - by_lane;
+    const Congruence steps = facts.congruence(rest);
+    return !uses(rest.build(i64), lane) &&
+           facts.bounds(by_lane + steps.remainder).within(0, steps.modulus - 1);
+  }
+
   /// Whether `condition` is the same in all `lane`s.
   static bool is_even(const Expr& condition, const Expr& lane, const Facts& facts) {
     if (!uses(condition, lane)) return true;
     if (condition->op == Op::And || condition->op == Op::Or) {
       return is_even(condition->args[0], lane, facts) && is_even(condition->args[1], lane, facts);
     }
+    if (flips_between_vectors(condition, lane, facts)) return true;
     const Expr first = substitute(condition, {{lane, 0}});
     return facts.with(first).proves(condition) && facts.with(!first).proves(!condition);
   }

@@ -49,6 +49,7 @@ FAST_FORMS = [
     ("rms_norm", "sm_90a", ["uint4", "shfl"]),
     ("quantize", "sm_90a", ["uint4", "e4m3x2"]),
     ("gemv", "sm_90a", ["uint4"]),
+    ("matmul", "sm_80", ["cp.async.cg", "ldmatrix", "mma.sync"]),
     ("split_k_matmul", "sm_80", ["cp.async.cg", "ldmatrix", "mma.sync"]),
 ]
 
@@ -59,6 +60,7 @@ def test_example_takes_the_fast_forms(name, architecture, instructions):
     [kernel] = [kernel for kernel in KERNELS if kernel.name == name]
     function = load(kernel.example)[name]
     options = function.options | {"target": f"cuda:{architecture}"}
-    compiled = tilewright.compile(function.get_tir(**kernel.sizes), **options)
+    tiles = kernel.small_tiles if architecture == "sm_80" else {}
+    compiled = tilewright.compile(function.get_tir(**kernel.sizes, **tiles), **options)
     assert compiled.remarks == []
     assert [text for text in instructions if text not in compiled.get_kernel_source()] == []
