@@ -4,6 +4,7 @@
 # make test-asan  the C++ tests under sanitizers; also test-tsan, test-asan-gcc and test-tsan-gcc
 # make test-install  `pip install .` and the C++ tests with g++; the examples compiled by TileLang
 # make test-sweeps   the Python tests that are too long for `make test`
+# make test-mutants  how many deleted barriers, waits and fences the simulator notices
 # make cppcheck
 # make fuzz       a campaign of the fuzzer, of PROGRAMS programs from SEED on
 # make plant-bugs how soon the fuzzer finds each of 20 bugs planted in the compiler
@@ -19,8 +20,8 @@ CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
 SANITIZED = test-asan test-tsan test-asan-gcc test-tsan-gcc
 
-.PHONY: run test test-full test-install test-sweeps $(SANITIZED) fuzz plant-bugs cppcheck lint \
-	format carry setup build module fuzzer
+.PHONY: run test test-full test-install test-sweeps test-mutants $(SANITIZED) fuzz plant-bugs \
+	cppcheck lint format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -29,10 +30,13 @@ test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 
-test-full: test test-sweeps fuzz $(SANITIZED) test-install cppcheck
+test-full: test test-sweeps test-mutants fuzz $(SANITIZED) test-install cppcheck
 
 test-sweeps: build
 	$(PYTHON) -m pytest -q -n $(JOBS) --full -m full
+
+test-mutants: module
+	PYTHONPATH=python $(PYTHON) tests/python/mutants.py
 
 fuzz: fuzzer
 	build/$(PRESET)/tilewright_fuzz --seed $(SEED) --programs $(PROGRAMS) --jobs $(JOBS) \

@@ -1,9 +1,11 @@
 """Deletes each barrier, wait and fence in turn from the lowered examples, and runs what is left.
 
-Run as a program, it prints the share that the simulator catches, and every survivor.
+Run as a program, it prints the share that the simulator catches, and every survivor. It fails
+if the share is under 90%.
 """
 
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,7 @@ from tilewright.compat.devices import DeviceMapping
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ARCHITECTURES = ("sm_90a", "sm_80")
+LEAST_SHARE = 0.9
 
 # A wait guards what is used again, so every ring must wrap, and every block take a second tile.
 SIZES = {
@@ -55,3 +58,4 @@ if __name__ == "__main__":
                 if not finding:
                     print(f"survivor: {example}.py:{line} on {architecture}, without {removed}")
     print(f"caught {caught} of {total}: {caught / total:.1%}")
+    sys.exit(caught < LEAST_SHARE * total)
