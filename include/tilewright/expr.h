@@ -7,6 +7,7 @@
 #include <string>
 
 #include "tilewright/type.h"
+#include <vector>
 
 namespace tilewright {
 
@@ -73,6 +74,11 @@ Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 /// towards zero. Between integers: wraps.
 Expr cast(Type type, const Expr& value);
 Expr reinterpret(Type type, const Expr& value);
+
+/// Values of one type as the lanes of a packed one, the first in the low bits; 64 bits at most.
+/// Arithmetic, `min`, `max`, `abs` and casts work on each lane, and a scalar fills them all.
+Expr pack(const std::vector<Expr>& lanes);
+Expr lane_of(const Expr& packed, int lane);
 Expr infinity(Type type);
 Expr max_value(Type type);  ///< The largest finite value.
 Expr min_value(Type type);  ///< The most negative finite value.
@@ -82,6 +88,8 @@ Expr min(const Expr& a, const Expr& b);
 Expr max(const Expr& a, const Expr& b);
 Expr clamp(const Expr& value, const Expr& low, const Expr& high);
 Expr abs(const Expr& x);
+/// `a * b + c`, rounded once.
+Expr fma(const Expr& a, const Expr& b, const Expr& c);
 
 Expr exp(const Expr& x);
 Expr exp2(const Expr& x);

@@ -76,8 +76,8 @@ class CudaModule final : public Module {
     unsigned count = 0;
     if (geometry.cooperative) attributes[count++] = {kLaunchCooperative, {1}};
     if (geometry.dependent) attributes[count++] = {kLaunchProgrammaticSerialization, {1}};
-    if (geometry.cluster > 1) {
-      attributes[count++] = {kLaunchClusterDimension, {narrow(geometry.cluster), 1, 1}};
+    if (const auto [x, y, z] = geometry.cluster; x * y * z > 1) {
+      attributes[count++] = {kLaunchClusterDimension, {narrow(x), narrow(y), narrow(z)}};
     }
     const auto [x, y, z] = dispatch.grid;
     const LaunchConfig config = {{narrow(x), narrow(y), narrow(z)},

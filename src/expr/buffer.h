@@ -46,6 +46,9 @@ struct BufferNode {
   Ordering ordering = Ordering::Implicit;
   Panels panels;
   int versions = 1;  ///< The extent of the first dimension, if a pipeline added that.
+  /// A tensor that a pointer leads to. Its first index is that address, counted in its elements, so
+  /// it starts at address 0 and is no argument of the kernel.
+  bool is_addressed = false;
 
   int rank() const { return static_cast<int>(shape.size()); }
   /// Shared or global: other threads can see it.

@@ -12,6 +12,7 @@ namespace tilewright {
 /// Both operands of a binary operation have one type. Integers wrap, except that an overflow of
 /// `i32` or `i64` is undefined. Once lowered, arithmetic is never on a float narrower than 32 bits
 /// nor on an integer narrower than 8: those are only moved, selected, cast and reinterpreted.
+/// The exceptions are `Fma`, `Min` and `Max` on a packed pair of `f16` or `bf16`.
 enum class Op : uint8_t {
   Const,
   Var,
@@ -67,6 +68,9 @@ enum class Op : uint8_t {
   Trunc,
   Round,
   CopySign,
+  /// Rounded as IEEE 754 says, even under fast math. Lowering makes them `Div` and `Sqrt`.
+  ExactDiv,
+  ExactSqrt,
   /// The hardware's `.approx.ftz` forms, on `f32`.
   FastExp2,
   FastLog2,

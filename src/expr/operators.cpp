@@ -5,6 +5,7 @@
 #include "expr/node.h"
 #include "support/check.h"
 #include "support/formats.h"
+#include <bit>
 
 namespace tilewright {
 namespace {
@@ -24,6 +25,7 @@ Type common_type(const Expr& x, const Expr& y) {
   const Type a = computed(x.type());
   const Type b = computed(y.type());
   if (a == b) return a;
+  if (a.lanes != 1 || b.lanes != 1) return a.lanes != 1 ? a : b;
   if (a.is_float() || b.is_float()) {
     if (rank(a) == rank(b)) return f32;
     return rank(a) > rank(b) ? a : b;
@@ -33,8 +35,35 @@ Type common_type(const Expr& x, const Expr& y) {
   return {Type::UInt, a.bits};
 }
 
+Type bits_of(Type type) { return {Type::UInt, static_cast<uint8_t>(type.total_bits())}; }
+
+/// The GPU computes on both lanes of these at once.
+bool is_native_pair(Type type) { return type == f16.with_lanes(2) || type == bf16.with_lanes(2); }
+
+Expr by_lanes(int lanes, FunctionRef<Expr(int)> lane) {
+  std::vector<Expr> values;
+  for (int i = 0; i < lanes; ++i) values.push_back(lane(i));
+  return pack(values);
+}
+
+void require_scalar(std::string_view what, Type type) {
+  if (type.lanes != 1) refuse(format("{} does not take {}", what, type.name()));
+}
+
+Expr packed_binary(Op op, const Expr& a, const Expr& b) {
+  const Type type = a.type();
+  if (is_native_pair(type)) {
+    if (op == Op::Min || op == Op::Max) return make_expr(op, type, {a, b});
+    if (op == Op::Add || op == Op::Sub) return fma(b, op == Op::Add ? 1.0 : -1.0, a);
+    if (op == Op::Mul) return fma(a, b, -0.0);
+  }
+  return by_lanes(type.lanes, [&](int i) {
+    return fold(op, type.scalar(), {lane_of(a, i), lane_of(b, i)});
+  });
+}
+
 Expr binary(Op op, Type type, const Expr& a, const Expr& b) {
-  if (type.lanes != 1) refuse(format("arithmetic on {} is not supported", type.name()));
+  if (type.lanes != 1) return packed_binary(op, cast(type, a), cast(type, b));
   return fold(op, type, {cast(type, a), cast(type, b)});
 }
 
@@ -63,12 +92,15 @@ Expr division(Op op, const Expr& a, const Expr& b) {
 
 Expr comparison(Op op, const Expr& a, const Expr& b) {
   const Type type = common_type(a, b);
+  require_scalar("a comparison", type);
   return fold(op, boolean, {cast(type, a), cast(type, b)});
 }
 
 Type floating(Type type) { return type.is_float() ? computed(type) : f32; }
 
 Expr math(Op op, const Expr& x) {
+  if (x.type().lanes != 1)
+    return by_lanes(x.type().lanes, [&](int i) { return math(op, lane_of(x, i)); });
   const Type type = floating(x.type());
   return fold(op, type, {cast(type, x)});
 }
@@ -88,6 +120,7 @@ Expr operator/(const Expr& a, const Expr& b) {
 Expr operator%(const Expr& a, const Expr& b) { return division(Op::FloorMod, a, b); }
 Expr operator-(const Expr& a) {
   const Type type = numeric(a.type());
+  if (type.lanes != 1) return a * -1;
   if (a->op == Op::Const && type == f32) return -a->real;
   return fold(Op::Neg, type, {cast(type, a)});
 }
@@ -109,7 +142,10 @@ Expr operator|(const Expr& a, const Expr& b) { return binary(Op::Or, integral("`
 Expr operator^(const Expr& a, const Expr& b) {
   return binary(Op::Xor, integral("`^`", a, b), a, b);
 }
-Expr operator~(const Expr& a) { return fold(Op::Not, integral("`~`", a, a), {a}); }
+Expr operator~(const Expr& a) {
+  require_scalar("`~`", a.type());
+  return fold(Op::Not, integral("`~`", a, a), {a});
+}
 Expr operator<<(const Expr& a, const Expr& b) {
   return binary(Op::Shl, numeric(integral("`<<`", a, b)), a, b);
 }
@@ -117,6 +153,7 @@ Expr operator>>(const Expr& a, const Expr& b) {
   return binary(Op::Shr, numeric(integral("`>>`", a, b)), a, b);
 }
 Expr popcount(const Expr& a) {
+  require_scalar("popcount", a.type());
   const Type type = numeric(integral("popcount", a, a));
   return fold(Op::Popcount, type, {cast(type, a)});
 }
@@ -140,8 +177,12 @@ Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false) {
 Expr cast(Type type, const Expr& value) {
   const Type from = value.type();
   if (from == type) return value;
-  if (from.lanes != 1 || type.lanes != 1) {
+  if (from.lanes != 1 && from.lanes != type.lanes)
     refuse(format("{} cannot be cast to {}", from.name(), type.name()));
+  if (type.lanes != 1) {
+    return by_lanes(type.lanes, [&](int i) {
+      return cast(type.scalar(), from.lanes == 1 ? value : lane_of(value, i));
+    });
   }
   if (type.is_bool()) return value != make_zero(from);
   if (computed(from) == computed(type)) return fold(Op::Reinterpret, type, {value});
@@ -156,6 +197,36 @@ Expr reinterpret(Type type, const Expr& value) {
   }
   if (type.is_bool()) return cast(type, reinterpret(u8, value));
   return fold(Op::Reinterpret, type, {value});
+}
+
+Expr pack(const std::vector<Expr>& lanes) {
+  if (lanes.size() == 1) return lanes[0];
+  const Type one = lanes.empty() ? boolean : lanes[0].type();
+  if (one.is_bool() || one.lanes != 1 || !std::has_single_bit(lanes.size()) ||
+      lanes.size() * one.bits > 64) {
+    refuse(format("{} values of {} cannot be packed: a packed value has 8, 16, 32 or 64 bits",
+                  lanes.size(), one.name()));
+  }
+  const Type type = one.with_lanes(static_cast<int>(lanes.size()));
+  const auto is_rounded = [](const Expr& e) { return e->op == Op::Cast && e->args[0].type() == f32; };
+  if (is_native_pair(type) && is_rounded(lanes[0]) && is_rounded(lanes[1]))
+    return make_expr(Op::Pack, type, {lanes[0]->args[0], lanes[1]->args[0]});
+  const Type word = type.total_bits() <= 32 ? u32 : u64;
+  Expr bits = make_zero(word);
+  for (int i = 0; i < type.lanes; ++i) {
+    const Expr lane = cast(word, reinterpret(bits_of(one), cast(one, lanes[i])));
+    bits = bits | lane << make_int(word, int64_t{i} * one.bits);
+  }
+  return reinterpret(type, cast(bits_of(type), bits));
+}
+
+Expr lane_of(const Expr& packed, int lane) {
+  const Type type = packed.type();
+  if (lane < 0 || lane >= type.lanes) refuse(format("{} has no lane {}", type.name(), lane));
+  if (type.total_bits() > 64) refuse(format("{} is wider than 64 bits", type.name()));
+  const Expr bits = reinterpret(bits_of(type), packed);
+  const Expr low = bits >> make_int(bits.type(), int64_t{lane} * type.bits);
+  return reinterpret(type.scalar(), cast(bits_of(type.scalar()), low));
 }
 
 Expr infinity(Type type) {
@@ -186,7 +257,22 @@ Expr max(const Expr& a, const Expr& b) {
 Expr clamp(const Expr& value, const Expr& low, const Expr& high) {
   return min(max(value, low), high);
 }
+Expr fma(const Expr& a, const Expr& b, const Expr& c) {
+  const Type type = numeric(common_type(make_zero(common_type(a, b)), c));
+  if (!type.is_float()) return a * b + c;
+  const Expr x = cast(type, a);
+  const Expr y = cast(type, b);
+  const Expr z = cast(type, c);
+  if (type.lanes == 1 || is_native_pair(type)) return make_expr(Op::Fma, type, {x, y, z});
+  return by_lanes(type.lanes,
+                  [&](int i) { return fma(lane_of(x, i), lane_of(y, i), lane_of(z, i)); });
+}
+
 Expr abs(const Expr& x) {
+  if (is_native_pair(x.type()))
+    return reinterpret(x.type(), reinterpret(u32, x) & make_int(u32, 0x7FFF7FFF));
+  if (x.type().lanes != 1)
+    return by_lanes(x.type().lanes, [&](int i) { return abs(lane_of(x, i)); });
   if (x.type().is_float()) return math(Op::Abs, x);
   return x.type().is_signed_integer() ? fold(Op::Abs, x.type(), {x}) : x;
 }

@@ -21,7 +21,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {"select"},   {"fma"},       {"exp"},       {"exp2"},     {"log"},        {"log2"},
     {"log1p"},    {"sqrt"},      {"rsqrt"},     {"tanh"},     {"sin"},        {"cos"},
     {"erf"},      {"pow"},       {"floor"},     {"ceil"},     {"trunc"},      {"round"},
-    {"copysign"}, {"fast_exp2"}, {"fast_log2"}, {"fast_rcp"}, {"fast_rsqrt"}, {"fast_sqrt"},
+    {"copysign"}, {"ieee_div"}, {"ieee_sqrt"}, {"fast_exp2"}, {"fast_log2"}, {"fast_rcp"}, {"fast_rsqrt"}, {"fast_sqrt"},
 });
 static_assert(kSpellings.size() == static_cast<size_t>(Op::FastSqrt) + 1);
 

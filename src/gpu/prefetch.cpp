@@ -255,23 +255,11 @@ Buffer Versions::versioned(const Buffer& buffer) {
 }
 
 Stmt Versions::apply(const Stmt& stmt, const Expr& slot) {
-  const Block indexed = rewrite_exprs({stmt}, [&](const Expr& e) {
-    if (!is_access(e) || storage(e->buffer) != original_) return e;
-    std::vector<Expr> index = e->args;
-    index.insert(index.begin(), slot);
-    return make_expr(e->op, e->type, std::move(index), versioned(e->buffer));
-  });
-  return rewrite(indexed,
-                 [](const Stmt& inner) -> Replacement {
-                   if (inner.as<Gemm>() == nullptr) return std::nullopt;
-                   Gemm gemm = *inner.as<Gemm>();
-                   for (Region* region : {&gemm.a, &gemm.b}) {
-                     if (region->extents.size() < region->corner->args.size())
-                       region->extents.insert(region->extents.begin(), 1);
-                   }
-                   return Block{{std::move(gemm), inner.loc()}};
-                 })
-      .front();
+  const auto widen = [&](const Buffer& buffer) -> std::optional<LeadingIndex> {
+    if (storage(buffer) != original_) return std::nullopt;
+    return LeadingIndex{versioned(buffer), slot};
+  };
+  return add_leading_index({stmt}, widen).front();
 }
 
 }  // namespace tilewright

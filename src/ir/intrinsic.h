@@ -20,17 +20,26 @@ enum class Intrinsic : uint8_t {
   Barrier,      ///< id, threads. `bar.sync`; 0 threads means all of the block that have not left.
 
   SyncWarp,      ///< mask.
+  BarrierSignal,  ///< id, threads. `bar.arrive`: the warp counts, and does not wait.
+  BarrierAny,     ///< id, threads, condition -> whether it held in any thread. `bar.red.or`.
+  SyncRole,       ///< All the threads of the innermost role. Lowering makes it a `Barrier`.
+  Ballot,         ///< condition, mask -> the lanes in which it holds.
+  Match,          ///< value, mask -> the lanes that have the same bits.
   ShuffleIndex,  ///< value, lane, width, mask -> value. Any scalar type.
   ShuffleXor,    ///< The same operands.
   ShuffleUp,
   ShuffleDown,
   AtomicAdd,  ///< @element, value, #`MemoryOrder` -> the old value.
   AtomicMax,
+  AtomicOr,  ///< Of the bits, whatever the type.
+  AtomicSwap,
   AtomicMin,
   BarrierInit,    ///< @mbarrier, arrivals.
   BarrierArrive,  ///< @mbarrier.
   BarrierExpect,  ///< @mbarrier, bytes. Expects the bytes, then arrives.
   BarrierWait,    ///< @mbarrier, parity.
+  BarrierAddBytes,  ///< @mbarrier, bytes. Expects the bytes, and does not arrive.
+  BarrierTest,    ///< @mbarrier, parity -> whether a wait would be over.
   FenceProxy,     ///< Orders this thread's shared accesses before those of TMA and wgmma.
   CopyCommit,     ///< Closes a group of `CopyAsync`.
   CopyWait,       ///< #groups that may stay pending.
@@ -38,11 +47,21 @@ enum class Intrinsic : uint8_t {
   GemmWait,       ///< #groups that may stay pending, then @accumulators that are now ready.
   GrowRegisters,  ///< #registers.
   ShrinkRegisters,
+  /// `rank` is a block's number in its cluster, and the address is that of the same place there.
+  RemoteArrive,  ///< @mbarrier, rank.
+  RemoteLoad,    ///< @shared, rank -> value.
+  RemoteStore,   ///< @shared, rank, value.
+  ClusterArrive,  ///< #relaxed.
+  ClusterWait,
+  AwaitPrevious,  ///< Waits until the launch before this one has ended. `griddepcontrol.wait`.
+  AllowNext,      ///< Lets a dependent launch start.
+  Prefetch,       ///< @global. Asks the L2 cache for its line.
+  /// Any values and addresses -> anything. Calls the CUDA function that the call's text names.
+  Foreign,
 
-  // What lowering adds.
+  // What lowering adds, and what experts may write too.
   Move,             ///< @to, @from, #bytes (1 to 16, a power of two; both are aligned to it).
   AtomicAddVector,  ///< @global element, @registers, #elements.
-  BarrierAny,       ///< id, threads, condition -> whether it held in any thread. `bar.red.or`.
   Elect,            ///< -> true in one lane of the warp, always the same one.
   FenceBarrierInit,
   CopyAsync,     ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
@@ -50,6 +69,7 @@ enum class Intrinsic : uint8_t {
   /// `#map` is an index into the kernel's tensor maps.
   TmaLoad,   ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
   TmaStore,  ///< #map, @shared, coordinates.
+  TmaMulticast,  ///< As `TmaLoad`, with a mask of ranks before the coordinates.
   TmaCommit,
   TmaWaitRead,  ///< #groups whose sources may still be in use.
   TmaWait,      ///< #groups that may stay pending.
@@ -77,6 +97,9 @@ enum class Intrinsic : uint8_t {
 enum class Claim : uint8_t { Read, Atomic, Write, WriteOfUnknown };
 
 enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
+
+/// A hint: how soon the L2 cache should drop what a copy brings.
+enum class Eviction : uint8_t { Normal, First, Last };
 
 /// The form of a tensor-core instruction.
 struct MatrixForm {

@@ -6,6 +6,7 @@
 #include "ir/names.h"
 #include "ir/walk.h"
 #include "support/check.h"
+#include "layout/layout.h"
 
 namespace tilewright {
 namespace {
@@ -31,6 +32,7 @@ class Printer {
       line(format("require {} \"{}\"", str(requirement.condition), requirement.message));
     }
     for (const Launch& k : p.kernels) kernel(k);
+    if (!p.foreign_source.empty()) line("foreign source:\n" + p.foreign_source);
   }
 
   void block(const Block& body) {
@@ -45,9 +47,27 @@ class Printer {
     nest(format("kernel {} for {} in ({}), {} in {}, panel {}", k.name, indices, grid, thread,
                 k.threads, k.panel),
          k.body);
+    line(format("{} blocks at least, clusters of ({}, {}, {}){}{}", k.min_blocks, k.cluster[0],
+                k.cluster[1], k.cluster[2], k.cooperative ? ", cooperative" : "",
+                k.dependent ? ", dependent" : ""));
+    for (const auto& [buffer, threads, swizzle_bytes] : k.annotations) {
+      line(format("{} is {}", name(buffer),
+                  threads ? describe(*threads) : format("swizzled by {}", swizzle_bytes)));
+    }
     for (const Placement& place : k.shared) {
       line(format("{} is at byte {}", name(place.buffer), place.offset_bytes));
     }
+  }
+
+  static std::string describe(const ThreadMap& map) {
+    if (!map.layout) return "on threads in no regular order";
+    std::string text = format("on threads from {}", map.first_thread);
+    for (const auto* digits : {&map.layout->threads, &map.layout->registers}) {
+      text += digits == &map.layout->threads ? "" : ", in registers";
+      for (const auto& [extent, axis, stride] : *digits)
+        text += format(" {}x{}@{}", extent, stride, axis);
+    }
+    return format("{} of {} axes", text, map.layout->shape.size());
   }
 
   void line(const std::string& content) { text_ += std::string(2 * depth_, ' ') + content + "\n"; }
@@ -106,8 +126,10 @@ class Printer {
   void print(const Call& s) {
     std::string text = format("{}({})", info(s.intrinsic).name, list(s.args));
     if (!s.text.empty()) text += format(" \"{}\"", s.text);
+    if (s.read_only != 0) text += format(" reading {:#b}", s.read_only);
     if (s.intrinsic == Intrinsic::Mma || s.intrinsic == Intrinsic::Wgmma) {
-      text += format(" n{} {}", s.matrix.n, s.matrix.a.name());
+      text += format(" n{} {} {} {}", s.matrix.n, s.matrix.a.name(), s.matrix.b.name(),
+                     s.matrix.accumulator.name());
     }
     line(s.result.defined() ? format("{} = {}", binding(s.result), text) : text);
   }
@@ -133,8 +155,14 @@ class Printer {
     std::string header = format("for {} in parallel({})", vars, list(s.extents));
     if (s.is_tile_operation) header += ", on tiles";
     if (!s.allow_tma) header += ", no tma";
-    if (s.completion == Completion::CopyGroup) header += ", async";
-    if (s.completion == Completion::Barrier) header += ", on " + str(s.barrier);
+    constexpr std::array kCompletions{"",           ", async",    ", by tma",
+                                      ", own async", ", own tma", ", own store"};
+    constexpr std::array kEvictions{"", ", evict first", ", evict last"};
+    header += kCompletions[static_cast<size_t>(s.completion)];
+    header += kEvictions[static_cast<size_t>(s.eviction)];
+    if (s.barrier.defined()) header += ", on " + str(s.barrier);
+    if (s.multicast.defined()) header += ", to " + str(s.multicast);
+    if (s.given) header += ", " + describe(*s.given);
     nest(header, s.body);
   }
   void print(const Gemm& s) {

@@ -6,6 +6,12 @@
 
 namespace tilewright {
 
+Expr Launch::rank_in_cluster() const {
+  Expr rank = 0;
+  for (size_t d = block.size(); d-- > 0;) rank = rank * cluster[d] + block[d] % cluster[d];
+  return rank;
+}
+
 std::vector<Guard> guards(const Program& program) {
   std::vector<Guard> all;
   for (const Parameter& parameter : program.parameters) {

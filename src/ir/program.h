@@ -3,6 +3,7 @@
 
 #include "ir/form.h"
 #include "ir/stmt.h"
+#include <array>
 
 namespace tilewright {
 
@@ -54,6 +55,17 @@ struct Placement {
   int64_t offset_bytes;
 };
 
+/// What a program says of where a buffer's elements lie.
+struct Annotation {
+  static constexpr int kOwnOrder = -1;
+
+  Buffer buffer;
+  std::shared_ptr<const ThreadMap> threads;  ///< Of a fragment.
+  /// Of a shared buffer: the width of its panels, 0 for row-major order, or `kOwnOrder`. Only
+  /// foreign code can tell.
+  int swizzle_bytes = 0;
+};
+
 /// One kernel of a program, with its grid.
 struct Launch {
   std::string name;
@@ -65,6 +77,14 @@ struct Launch {
   Expr warp;                ///< A variable: `thread / 32`, in a form known to be warp-uniform.
   Block body;
   int panel = 0;  ///< A hint: visit the grid in bands this wide.
+  int min_blocks = 0;  ///< On one multiprocessor, which bounds the registers. 0 leaves it open.
+  std::array<int, 3> cluster{1, 1, 1};  ///< Its extents, in blocks.
+  bool cooperative = false;  ///< All its blocks must be resident at once.
+  bool dependent = false;  ///< It may start before the previous kernel has ended.
+  std::vector<Annotation> annotations;
+
+  int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
+  Expr rank_in_cluster() const;
 
   // Lowering fills in the rest.
 
@@ -76,10 +96,6 @@ struct Launch {
   std::vector<Expr> scalars;
   std::vector<Placement> shared;
   int64_t shared_bytes = 0;
-  int min_blocks = 0;  ///< On one multiprocessor, which bounds the registers. 0 leaves it open.
-  int cluster = 1;     ///< Blocks in a cluster, along x.
-  bool cooperative = false;
-  bool dependent = false;  ///< It may start before the previous kernel has ended.
 };
 
 /// Only `fast_math` and `implicit_barriers` change what a program means.
@@ -101,6 +117,7 @@ struct Program {
   Options options;
   std::vector<Remark> remarks;
   std::vector<Choice> choices;  ///< Of lowering. Each form is listed once for a line.
+  std::string foreign_source;   ///< CUDA C++ that stands before the kernels.
 };
 
 /// One for each tensor parameter that the program touches. The ones that fail at a call select the

@@ -10,6 +10,7 @@
 namespace tilewright {
 
 struct Layout;
+struct ThreadMap;
 struct StmtNode;
 
 class Stmt {
@@ -82,6 +83,9 @@ struct Call {
   Expr result;  ///< The variable that it binds, if any.
   std::string text;
   MatrixForm matrix;
+  Eviction eviction = Eviction::Normal;
+  bool by_hand = false;    ///< Of a TMA copy: the program orders it, so no barrier need.
+  uint64_t read_only = 0;  ///< Of a foreign call: a bit for each address that it only reads.
 };
 
 struct If {
@@ -131,11 +135,15 @@ struct Share {
   bool async = false;  ///< Its copies to shared memory may be left to a later `CopyWait`.
 };
 
-/// How a `Parallel` that fills shared memory says that it has finished.
+/// How a `Parallel` that is a copy says that it has finished.
 enum class Completion : uint8_t {
   InOrder,    ///< Before the next statement that depends on it.
   CopyGroup,  ///< As `CopyAsync` does.
   Barrier,    ///< By TMA, counting its bytes on `Parallel::barrier`.
+  // Those that programs ask for. Where TMA cannot do the copy, it ends before the next statement.
+  OwnGroup,    ///< As `CopyGroup`. Unless a layout is given, threads take 16 bytes each in turn.
+  OwnBarrier,  ///< One thread tells `Parallel::barrier` to expect the bytes, and starts TMA.
+  StoreGroup,  ///< One thread starts a TMA store, and closes a group.
 };
 
 /// Runs the body once for each index in `extents`, in any order, shared among the threads. Copies,
@@ -150,6 +158,10 @@ struct Parallel {
   bool is_tile_operation = false;  ///< All threads must agree on the regions that it names.
   /// Which thread runs which iteration. Without one, lowering deals them out as it likes.
   std::shared_ptr<const Layout> layout;
+  /// The program's own choice of that. Iterations that share a thread may then depend on each other.
+  std::shared_ptr<const ThreadMap> given;
+  Expr multicast;  ///< With `OwnBarrier`: the ranks of the blocks that all make this same copy.
+  Eviction eviction = Eviction::Normal;
 };
 
 enum class WarpPolicy : uint8_t { Square, FullRow, FullCol };
@@ -189,6 +201,7 @@ enum class Reduction : uint8_t { Sum, Max, Min, AbsSum, AbsMax };
 
 /// Combines `source` along `axis`, in the type of `result`, which has the source's other elements
 /// in row-major order. Both are whole fragments. Unless `clear`, the old result takes part once.
+/// A local source is combined across the threads instead, element by element.
 struct Reduce {
   Buffer source;
   Buffer result;

@@ -31,6 +31,7 @@ void visit_exprs(Kind& s, const Visit& visit) {
   if constexpr (std::is_same_v<Plain, Parallel>) {
     each(s.extents);
     if (s.barrier.defined()) visit(s.barrier);
+    if (s.multicast.defined()) visit(s.multicast);
   }
   if constexpr (std::is_same_v<Plain, Gemm>) {
     for (auto* region : {&s.a, &s.b, &s.c}) visit(region->corner);
@@ -47,7 +48,8 @@ void for_each_load(const Expr& e, FunctionRef<void(const Access&)> visit) {
 
 void for_each_operand_access(const Call& call, FunctionRef<void(const Access&)> visit) {
   for (size_t i = 0; i < call.args.size(); ++i) {
-    const char use = info(call.intrinsic).operand(i);
+    const bool only_reads = i < 64 && (call.read_only >> i & 1) != 0;
+    const char use = only_reads ? 'r' : info(call.intrinsic).operand(i);
     if (use == 'v' || use == 'c') continue;
     const bool reads = use != 'w' && use != 'b';
     const bool writes = use == 'w' || use == 'u' || use == 'a';
@@ -172,6 +174,10 @@ bool is_collective(const Stmt& stmt) {
          stmt.as<Reduce>() != nullptr || stmt.as<Share>() != nullptr;
 }
 
+bool lends_registers(const Stmt& stmt) {
+  return is_call(stmt, Intrinsic::Foreign) || is_call(stmt, Intrinsic::PinRegisters);
+}
+
 bool jumps_out(const Block& block) {
   return std::ranges::any_of(block, [](const Stmt& stmt) {
     bool found = stmt.as<Jump>() != nullptr;
@@ -254,6 +260,26 @@ Block replace_storage(const Block& block, const Buffer& old, const Buffer& other
     Buffer& view = views[buffer];
     if (!view) view = make_view(other, buffer->name, buffer->type, buffer->shape, buffer->loc);
     return view;
+  });
+}
+
+Block add_leading_index(const Block& block,
+                        FunctionRef<std::optional<LeadingIndex>(const Buffer&)> widen) {
+  const Block indexed = rewrite_exprs(block, [&](const Expr& e) {
+    const std::optional<LeadingIndex> leading = is_access(e) ? widen(e->buffer) : std::nullopt;
+    if (!leading) return e;
+    std::vector<Expr> index = e->args;
+    index.insert(index.begin(), leading->index);
+    return make_expr(e->op, e->type, std::move(index), leading->buffer);
+  });
+  return rewrite(indexed, [](const Stmt& stmt) -> Replacement {
+    if (stmt.as<Gemm>() == nullptr) return std::nullopt;
+    Gemm gemm = *stmt.as<Gemm>();
+    for (Region* region : {&gemm.a, &gemm.b}) {
+      if (region->extents.size() < region->corner->args.size())
+        region->extents.insert(region->extents.begin(), 1);
+    }
+    return Block{{std::move(gemm), stmt.loc()}};
   });
 }
 

@@ -54,6 +54,8 @@ bool contains(const Block& block) {
 bool is_call(const Stmt& stmt, Intrinsic intrinsic);
 bool calls(const Block& block, Intrinsic intrinsic);
 bool is_collective(const Stmt& stmt);
+/// Whether the statement hands a thread's whole part of a fragment to an instruction or a function.
+bool lends_registers(const Stmt& stmt);
 /// Whether a `Jump` in `block` acts on the loop around it.
 bool jumps_out(const Block& block);
 bool uses(const Block& block, const Expr& var);
@@ -72,6 +74,14 @@ Block replace_buffers(const Block& block, FunctionRef<Buffer(const Buffer&)> rep
 
 /// Puts `other`, which holds the same bits, in the place of a storage and under its views.
 Block replace_storage(const Block& block, const Buffer& old, const Buffer& other);
+
+/// Gives accesses one more index, in front. `widen` gives nothing for a buffer that stays as it is.
+struct LeadingIndex {
+  Buffer buffer;
+  Expr index;
+};
+Block add_leading_index(const Block& block,
+                        FunctionRef<std::optional<LeadingIndex>(const Buffer&)> widen);
 
 // What statements touch.
 

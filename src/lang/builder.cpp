@@ -25,7 +25,7 @@ Parallel merge_nested(Parallel outer) {
            (!lets.empty() && !extent.as_int());
   };
   const auto is_pure_let = [](const Stmt& s) { return s.as<Let>() != nullptr; };
-  if (inner != nullptr && std::ranges::all_of(lets, is_pure_let) &&
+  if (inner != nullptr && !outer.given && std::ranges::all_of(lets, is_pure_let) &&
       std::ranges::none_of(inner->extents, varies) &&
       !effects(lets).conflicts_with(effects(inner->body))) {
     Parallel merged{outer.vars, outer.extents, lets};
@@ -232,10 +232,7 @@ void Builder::close() {
   Frame frame = std::move(frames_.back());
   frames_.pop_back();
   for (const void* name : frame.defined) visible_[name] = false;
-  if (!frame.shell) {
-    program_.kernels.back().body = std::move(frame.body);
-    return;
-  }
+  if (!frame.shell) return close_kernel(std::move(frame.body));
   std::optional<Block> next = std::move(frame.then_body);
   Stmt stmt = map_blocks(*frame.shell, [&](const Block&) {
     return next ? *std::exchange(next, std::nullopt) : std::exchange(frame.body, {});
@@ -250,6 +247,11 @@ void Builder::close() {
 
 const Launch& Builder::kernel(std::string_view what, const Loc& loc) const {
   if (!in_kernel()) throw CompileError(loc, format("{} must be inside a kernel", what));
+  return program_.kernels.back();
+}
+
+Launch& Builder::kernel(std::string_view what, const Loc& loc) {
+  std::as_const(*this).kernel(what, loc);
   return program_.kernels.back();
 }
 
@@ -295,8 +297,7 @@ Expr Builder::block_extent(int dimension, const Loc& loc) const {
 }
 
 void Builder::set_panel(int width, const Loc& loc) {
-  kernel("a block order", loc);
-  program_.kernels.back().panel = std::max(width, 0);
+  kernel("a block order", loc).panel = std::max(width, 0);
 }
 
 Expr Builder::define(Expr var) {
@@ -404,7 +405,9 @@ Expr Builder::element(const Buffer& buffer, std::vector<Expr> index, const Loc& 
   if (index.empty() && is_const(product(buffer->shape), 1)) index.assign(buffer->shape.size(), 0);
   check_rank(buffer, index.size(), loc);
   for (int i = 0; i < buffer->rank(); ++i) index[i] = resolve_index(buffer, i, index[i], loc);
-  return make_load(buffer, std::move(index));
+  const auto reducer = reducers_.find(buffer);
+  const bool is_partial = reducer != reducers_.end() && reducer->second.is_filled;
+  return make_load(is_partial ? reducer->second.partial : buffer, std::move(index));
 }
 
 Region Builder::region(const Buffer& buffer, const std::vector<Subscript>& index,
@@ -445,7 +448,7 @@ void Builder::jump(bool leaves, const Loc& loc) {
 Expr Builder::atomic(Intrinsic kind, const Expr& element, const Expr& value, MemoryOrder order,
                      const Loc& loc) {
   const Expr target = address_of(element);
-  check_atomic(target->buffer, loc);
+  check_atomic(kind, target->buffer, loc);
   const Type type = target->buffer->type;
   return emit_call(kind, {target, cast(type, value), static_cast<int>(order)}, type, loc);
 }
@@ -476,13 +479,7 @@ void Builder::sync_threads(const Loc& loc) {
 
 void Builder::sync_threads(const Expr& id, const Expr& threads, const Loc& loc) {
   check_collective("a barrier", loc);
-  const int64_t number = id.as_int().value_or(0);
-  const int64_t count = threads.as_int().value_or(32);
-  if (number < 0 || number > 15 || count <= 0 || count % 32 != 0) {
-    throw CompileError(loc, format("a named barrier needs a number from 0 to 15 and whole warps, "
-                                   "not the number {} and {} threads",
-                                   id.str(), threads.str()));
-  }
+  check_named_barrier(id, threads, loc);
   emit(make_call(Intrinsic::Barrier, {cast(i32, id), cast(i32, threads)}, loc));
 }
 
@@ -525,6 +522,7 @@ Program Builder::finish() {
     check_sizes_are_bound(program_, k,
                           [&](const Expr& var) { return visible_.contains(var.get()); });
     require_views_to_fit(program_, k.body);
+    k.body = follow_pointers(k.body);
     const Effects touched = effects(k.body);
     for (Parameter& parameter : program_.parameters) {
       parameter.read |= touched.reads.contains(parameter.tensor);

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "ir/program.h"
+#include <map>
 
 namespace tilewright {
 
@@ -34,6 +35,23 @@ struct GemmFlags {
   bool transpose_b = false;
   Expr clear = false;
   WarpPolicy policy = WarpPolicy::Square;
+  bool async = false;  ///< It does not wait, unless wgmma cannot do it as it stands.
+};
+
+/// As in `Parallel`.
+struct CopyFlags {
+  bool allow_tma = true;
+  Completion completion = Completion::InOrder;
+  Expr barrier;
+  Expr multicast;
+  Eviction eviction = Eviction::Normal;
+  std::shared_ptr<const ThreadMap> threads;
+};
+
+/// An argument of a foreign function: a value, or an address.
+struct ForeignArgument {
+  Expr value;
+  bool read_only = false;
 };
 
 struct ReduceFlags {
@@ -49,6 +67,11 @@ Buffer make_tensor(std::string name, Type type, std::vector<Expr> shape, std::ve
                    const Loc& loc);
 /// An alias of the same row-major bits.
 Buffer view(const Buffer& buffer, Type type, std::vector<Expr> shape, const Loc& loc);
+/// `thread` and `slot` are functions of `index` and `replica`, which are variables that belong to no
+/// builder. `slot` may be undefined.
+std::shared_ptr<const ThreadMap> map_threads(const std::vector<Expr>& shape, int64_t replicas,
+                                             const std::vector<Expr>& index, const Expr& replica,
+                                             const Expr& thread, const Expr& slot, const Loc& loc);
 /// Gives a buffer or variable the name that the user binds it to, unless it has one.
 void suggest_name(const Buffer& buffer, std::string_view name);
 void suggest_name(const Expr& var, std::string_view name);
@@ -63,6 +86,8 @@ class Builder {
   Expr add_scalar(std::string name, Type type, const Loc& loc);
   Buffer add_workspace(std::string name, Type type, std::vector<Expr> shape, bool cleared,
                        const Loc& loc);
+  /// CUDA C++ for `call_foreign`. A text that is added twice counts once.
+  void add_foreign_source(const std::string& text);
 
   /// Gives the block's index in each dimension. `threads` has up to three extents, x first.
   std::vector<Expr> open_kernel(std::vector<Expr> grid, std::vector<int> threads, const Loc& loc);
@@ -70,6 +95,8 @@ class Builder {
   Expr open_loop(const Expr& start, const Expr& stop, const Expr& step, LoopKind kind, int stages,
                  const Loc& loc);
   std::vector<Expr> open_parallel(std::vector<Expr> extents, const Loc& loc);
+  /// Says which thread runs each iteration of the parallel loop that has just been opened.
+  void place_iterations(std::shared_ptr<const ThreadMap> threads, const Loc& loc);
   /// Visits tiles `index`, `index + wave`, ... of `domain`, in groups along its last dimension.
   std::vector<Expr> open_persistent(std::vector<Expr> domain, const Expr& wave, const Expr& index,
                                     const Expr& group, const Loc& loc);
@@ -87,10 +114,28 @@ class Builder {
   Expr block_extent(int dimension, const Loc& loc) const;
   /// A hint for the open kernel: visit the grid in bands this wide.
   void set_panel(int width, const Loc& loc);
+  /// Also a hint: leave registers for this many blocks on a multiprocessor.
+  void set_min_blocks(int blocks, const Loc& loc);
+  /// Groups the blocks of the open kernel. Each extent of the grid must be a multiple of its own.
+  void set_cluster(std::vector<int> extents, const Loc& loc);
+  Expr rank_in_cluster(const Loc& loc) const;
 
   /// An empty name may be filled in by `suggest_name`.
   Buffer allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape,
                   const Loc& loc);
+  /// A fragment in which the iterations of parallel loops accumulate, from a `fill` of it until
+  /// `finalize`. Meanwhile its elements are each thread's own partial results.
+  Buffer allocate_reducer(std::string name, Type type, std::vector<Expr> shape, Reduction kind,
+                          const Loc& loc);
+  /// An mbarrier for each count of arrivals. They are ready when the kernel starts.
+  Buffer allocate_barriers(std::string name, const std::vector<int64_t>& arrivals, const Loc& loc);
+  /// The tensor at a byte address. Its shape and strides must be known before the launch.
+  Buffer tensor_at(const Expr& address, Type type, std::vector<Expr> shape,
+                   std::vector<Expr> strides, const Loc& loc);
+  void annotate(Annotation annotation, const Loc& loc);
+  /// What reading outside `tensor` gives in the open kernel, in place of zero.
+  void set_padding(const Buffer& tensor, const Expr& value, const Loc& loc);
+
   /// Evaluates `value` here, once. Constants, and arithmetic outside a kernel, stay as they are.
   Expr bind(std::string name, const Expr& value, const Loc& loc);
   /// A load. An index that is provably negative counts from the end.
@@ -101,13 +146,25 @@ class Builder {
   void jump(bool leaves, const Loc& loc);
 
   void copy(const Operand& from, const Operand& to, bool allow_tma, const Loc& loc);
+  void copy_as(const Operand& from, const Operand& to, const CopyFlags& flags, const Loc& loc);
+  /// To the shared memory of a block in the cluster. Then one thread arrives at that block's
+  /// `barrier`, if it is defined.
+  void copy_to_block(const Operand& from, const Operand& to, const Expr& rank, const Expr& barrier,
+                     const Loc& loc);
+  /// A hint: brings part of a tensor into the L2 cache.
+  void prefetch(const Operand& part, const Loc& loc);
   void fill(const Operand& target, const Expr& value, const Loc& loc);
   void transpose(const Operand& from, const Operand& to, const Loc& loc);
   void gemm(const Operand& a, const Operand& b, const Operand& c, const GemmFlags& flags,
             const Loc& loc);
   void reduce(Reduction kind, const Operand& source, const Operand& result,
               const ReduceFlags& flags, const Loc& loc);
-  /// `kind` is `AtomicAdd`, `AtomicMax` or `AtomicMin`. On an element it gives the old value.
+  void finalize(const Buffer& reducer, const Loc& loc);
+  /// Each element of `result` combines those of `source` up to its own, along `axis`.
+  void scan(Reduction kind, const Operand& source, const Operand& result, int axis, bool reverse,
+            const Loc& loc);
+
+  /// `kind` is one of the atomics. On an element it gives the old value.
   Expr atomic(Intrinsic kind, const Expr& element, const Expr& value, MemoryOrder order,
               const Loc& loc);
   void atomic_tile(Intrinsic kind, const Operand& target, const Operand& values, MemoryOrder order,
@@ -123,7 +180,21 @@ class Builder {
   void sync_threads(const Loc& loc);
   void sync_threads(const Expr& id, const Expr& threads, const Loc& loc);
   void sync_warp(const Expr& mask, const Loc& loc);
+  void sync_grid(const Loc& loc);
   void exit_thread(const Loc& loc);
+  /// One of the intrinsics that experts write, with the operands that it lists. An element stands
+  /// for its address. Gives the result, if there is one.
+  Expr instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Loc& loc);
+  /// One thread's cp.async of `count` elements. Where `condition` fails it writes zeros.
+  void copy_async(const Expr& to, const Expr& from, int64_t count, const Expr& condition,
+                  const Loc& loc);
+  /// A warp's m16n8 product over 32 bytes of K. Each element starts a run of a local buffer.
+  void mma(const Expr& c, const Expr& a, const Expr& b, Type a_type, Type b_type, const Loc& loc);
+  /// Keeps the CUDA compiler from moving the uses of a fragment or a local buffer past this point.
+  void pin(const Buffer& registers, const Loc& loc);
+  /// `result` is nothing for a function that gives no value.
+  Expr call_foreign(std::string name, const std::vector<ForeignArgument>& arguments,
+                    std::optional<Type> result, const Loc& loc);
   void assume(const Expr& condition, const Loc& loc);
   /// Stops the kernel if the condition is false; outside a kernel, refuses the call.
   void require(const Expr& condition, std::string message, const Loc& loc);
@@ -142,6 +213,17 @@ class Builder {
     bool closes_parent = false;
   };
 
+  struct Reducer {
+    Buffer partial;
+    Reduction kind;
+    bool is_filled = false;
+  };
+  /// A tensor that `tensor_at` has made. `binding` gives `first`, its address in elements, a value.
+  struct Pointer {
+    Expr first;
+    Block binding;  ///< Empty if a kernel holds it.
+  };
+
   void count_statement(const Loc& loc);
   void open(Stmt shell);
   void emit(Stmt stmt);
@@ -150,6 +232,14 @@ class Builder {
   void define(const Buffer& buffer);
   void check_visible(const Expr& e, const Loc& loc) const;
   const Launch& kernel(std::string_view what, const Loc& loc) const;
+  Launch& kernel(std::string_view what, const Loc& loc);
+  void close_kernel(Block body);
+  Block follow_pointers(const Block& body) const;
+  Expr mbarrier(const Expr& element, const Loc& loc) const;
+  Buffer scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
+                 const Loc& loc);
+  std::optional<Expr> call_builtin(std::string_view name, const std::vector<Expr>& args,
+                                   const Loc& loc);
   void check_collective(std::string_view what, const Loc& loc) const;
   bool in_parallel() const;
   Expr resolve(const Expr& e) const;
@@ -173,6 +263,12 @@ class Builder {
   std::vector<Frame> frames_;
   std::vector<int> thread_extents_;
   int statements_ = 0;
+  std::map<Buffer, Reducer> reducers_;
+  std::map<Buffer, Pointer> pointers_;
+  // Of the open kernel.
+  Block barrier_setup_;
+  std::map<Buffer, Expr> paddings_;
+  Buffer grid_arrivals_;
   /// The variables and buffers that kernels have defined, and whether each is still in scope.
   std::unordered_map<const void*, bool> visible_;
   std::vector<std::shared_ptr<const void>> kept_;  ///< So that no key above is ever reused.

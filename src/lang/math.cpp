@@ -11,6 +11,15 @@ namespace {
 /// The type in which the functions of `x` give their results.
 Type result_type(const Expr& x) { return exp(x).type(); }
 
+Expr floating(const Expr& x) {
+  if (x.type().lanes != 1)
+    throw CompileError(Loc::unknown(), format("this function does not take {}", x.type().name()));
+  return cast(result_type(x), x);
+}
+
+/// The same bits, with no sign.
+Expr as_unsigned(const Expr& x) { return cast({Type::UInt, (x | x).type().bits}, x); }
+
 }  // namespace
 
 Expr exp10(const Expr& x) { return pow(10, x); }
@@ -34,6 +43,66 @@ Expr fmod(const Expr& x, const Expr& y) {
   Expr rest = dividend;
   for (const Expr& step : {divisor * 0x1p29, divisor}) rest = rest - trunc(rest / step) * step;
   return cast(type, select(abs(dividend) < abs(divisor), dividend, copysign(rest, dividend)));
+}
+
+Expr ieee_add(const Expr& a, const Expr& b) {
+  const Type type = floating(a + b).type();
+  return fma(cast(type, a), make_float(type, 1), cast(type, b));
+}
+
+Expr ieee_mul(const Expr& a, const Expr& b) {
+  const Type type = floating(a + b).type();
+  return fma(cast(type, a), cast(type, b), make_float(type, -0.0));
+}
+
+Expr ieee_div(const Expr& a, const Expr& b) {
+  const Type type = floating(a + b).type();
+  return make_expr(Op::ExactDiv, type, {cast(type, a), cast(type, b)});
+}
+
+Expr ieee_sqrt(const Expr& x) { return make_expr(Op::ExactSqrt, result_type(x), {floating(x)}); }
+
+Expr fast_rcp(const Expr& x) {
+  return cast(result_type(x), make_expr(Op::FastRcp, f32, {cast(f32, x)}));
+}
+
+Expr cast_towards_zero(Type type, const Expr& x) {
+  if (type != f16 && type != bf16)
+    throw CompileError(Loc::unknown(), format("{} cannot be rounded towards zero", type.name()));
+  const Expr nearest = cast(type, x);
+  const Expr overshoots = abs(cast(floating(x).type(), nearest)) > abs(x);
+  return reinterpret(type, reinterpret(u16, nearest) - cast(u16, overshoots));
+}
+
+Expr count_leading_zeros(const Expr& x) {
+  // A double holds any 32 bits exactly, and its exponent is then the place of the highest.
+  const auto length = [](const Expr& word) {
+    const Expr exponent = cast(i32, reinterpret(u64, cast(f64, word)) >> make_int(u64, 52));
+    return max(exponent - 1022, 0);
+  };
+  const Expr bits = as_unsigned(x);
+  if (bits.type() != u64) return bits.type().bits - length(cast(u32, bits));
+  const Expr high = cast(u32, bits >> make_int(u64, 32));
+  return select(high != 0, 32 - length(high), 64 - length(cast(u32, bits)));
+}
+
+Expr find_first_set(const Expr& x) {
+  const Expr bits = as_unsigned(x);
+  return select(bits != 0, cast(i32, popcount(bits ^ (bits - make_int(bits.type(), 1)))), 0);
+}
+
+Expr multiply_high(const Expr& a, const Expr& b) {
+  return cast(u32, cast(u64, cast(u32, a)) * cast(u64, cast(u32, b)) >> make_int(u64, 32));
+}
+
+Expr permute_bytes(const Expr& low, const Expr& high, const Expr& selector) {
+  Expr result = make_zero(u32);
+  for (int i = 0; i < 4; ++i) {
+    const Expr choice = cast(u32, selector) >> 4 * i & 7;
+    const Expr word = select(choice < 4, cast(u32, low), cast(u32, high));
+    result = result | (word >> (choice & 3) * 8 & 255) << 8 * i;
+  }
+  return result;
 }
 
 }  // namespace tilewright

@@ -5,6 +5,7 @@
 #include "lang/builder.h"
 #include "lang/limits.h"
 #include "support/check.h"
+#include "layout/layout.h"
 
 namespace tilewright {
 
@@ -64,7 +65,7 @@ void check_rank(const Buffer& buffer, size_t indices, const Loc& loc) {
       .note(buffer->loc, format("`{}` is declared here", buffer->name));
 }
 
-void check_atomic(const Buffer& buffer, const Loc& loc) {
+void check_atomic(Intrinsic kind, const Buffer& buffer, const Loc& loc) {
   if (!buffer->in_memory()) {
     throw CompileError(loc,
                        format("an atomic needs global or shared memory, but `{}` is a {} buffer",
@@ -74,6 +75,41 @@ void check_atomic(const Buffer& buffer, const Loc& loc) {
     throw CompileError(loc, format("there are no atomics on {}, the type of `{}`",
                                    buffer->type.name(), buffer->name));
   }
+  if (buffer->type.bits < 32 && (kind == Intrinsic::AtomicOr || kind == Intrinsic::AtomicSwap)) {
+    throw CompileError(loc, format("this atomic needs 32 or 64 bits, but `{}` is {}", buffer->name,
+                                   buffer->type.name()));
+  }
+}
+
+void check_named_barrier(const Expr& id, const Expr& threads, const Loc& loc) {
+  const int64_t number = id.as_int().value_or(0);
+  const int64_t count = threads.as_int().value_or(32);
+  if (number < 0 || number > 15 || count <= 0 || count % 32 != 0) {
+    throw CompileError(loc, format("a named barrier needs a number from 0 to 15 and whole warps, "
+                                   "not the number {} and {} threads",
+                                   id.str(), threads.str()));
+  }
+}
+
+void check_thread_map(const ThreadMap& threads, const std::vector<Expr>& extents, const Loc& loc) {
+  if (!threads.layout) return;
+  const std::vector<Expr> shape = to_exprs(threads.layout->shape);
+  if (product(extents).as_int() == product(shape).as_int()) return;
+  throw CompileError(loc, format("the layout has {} elements, so it does not fit the extents {}",
+                                 product(shape).str(), to_text(extents)));
+}
+
+std::shared_ptr<const ThreadMap> map_threads(const std::vector<Expr>& shape, int64_t replicas,
+                                             const std::vector<Expr>& index, const Expr& replica,
+                                             const Expr& thread, const Expr& slot, const Loc& loc) {
+  if (replicas < 1 || replicas > 1024)
+    throw CompileError(loc, format("a layout has 1 to 1024 replicas, not {}", replicas));
+  std::vector<int64_t> extents;
+  for (const Expr& extent : tile_shape(shape, loc)) extents.push_back(constant(extent));
+  TILE_CHECK(index.size() == extents.size());
+  return std::make_shared<ThreadMap>(
+      fit_layout(extents, replicas, index, replica, as_index("a thread", thread, loc),
+                 slot.defined() ? as_index("a slot", slot, loc) : slot));
 }
 
 Expr dynamic_size(std::string name, Type type) {

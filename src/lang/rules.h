@@ -14,6 +14,9 @@ std::vector<Expr> tile_shape(const std::vector<Expr>& shape, const Loc& loc);
 Expr size_in_bits(const BufferNode& buffer);
 size_t checked_dimension(int dimension, const Loc& loc);
 void check_rank(const Buffer& buffer, size_t indices, const Loc& loc);
-void check_atomic(const Buffer& buffer, const Loc& loc);
+void check_atomic(Intrinsic kind, const Buffer& buffer, const Loc& loc);
+void check_named_barrier(const Expr& id, const Expr& threads, const Loc& loc);
+/// Checks that `threads` is a map of as many iterations as `extents` make.
+void check_thread_map(const ThreadMap& threads, const std::vector<Expr>& extents, const Loc& loc);
 
 }  // namespace tilewright

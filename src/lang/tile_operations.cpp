@@ -94,6 +94,18 @@ void check_extents(std::string_view what, const Region& from, const Region& to, 
       .note(to.buffer()->loc, format("`{}` is declared here", to.buffer()->name));
 }
 
+void check_scopes(Completion completion, const Buffer& from, const Buffer& to, const Loc& loc) {
+  const bool loads = from->scope == Scope::Global && to->scope == Scope::Shared;
+  const bool stores = to->scope == Scope::Global &&
+                      (from->scope == Scope::Shared || from->scope == Scope::Fragment);
+  if (completion == Completion::InOrder || (completion == Completion::StoreGroup ? stores : loads))
+    return;
+  throw CompileError(loc, format("this asynchronous copy cannot go from {} `{}` to {} `{}`",
+                                 scope_name(from->scope), from->name, scope_name(to->scope),
+                                 to->name))
+      .hint("it loads a shared tile from global memory; TMA also stores tiles and fragments");
+}
+
 void check_gemm(const Gemm& gemm, const Loc& loc) {
   const auto extent = [](const Region& r, bool second) {
     return constant(r.extents[r.axes(2)[second ? 1 : 0]]);
@@ -225,7 +237,74 @@ void Builder::copy(const Operand& from, const Operand& to, bool allow_tma, const
       [&](const Expr& target, const Expr& value) { return make_store(target, value, loc); }, loc);
 }
 
+void Builder::copy_as(const Operand& from, const Operand& to, const CopyFlags& flags,
+                      const Loc& loc) {
+  check_scopes(flags.completion, from.buffer(), to.buffer(), loc);
+  const Expr barrier = flags.barrier.defined() ? mbarrier(flags.barrier, loc) : Expr();
+  if (flags.completion == Completion::OwnBarrier && !barrier.defined())
+    throw CompileError(loc, "a TMA load needs the barrier that is to count its bytes");
+  const Expr multicast =
+      flags.multicast.defined() ? settle(cast(i32, flags.multicast), loc) : Expr();
+  if (flags.completion != Completion::InOrder) check_collective("an asynchronous copy", loc);
+  copy(from, to, flags.allow_tma, loc);
+
+  Stmt& made = frames_.back().body.back();
+  if (made.as<Parallel>() != nullptr) {
+    Parallel loop = *made.as<Parallel>();
+    if (flags.threads) check_thread_map(*flags.threads, loop.extents, loc);
+    loop.completion = flags.completion;
+    loop.barrier = barrier;
+    loop.multicast = multicast;
+    loop.eviction = flags.eviction;
+    loop.given = flags.threads;
+    made = {std::move(loop), loc};
+  }
+  if (flags.completion == Completion::OwnGroup) emit(make_call(Intrinsic::CopyCommit, {}, loc));
+}
+
+void Builder::copy_to_block(const Operand& from, const Operand& to, const Expr& rank,
+                            const Expr& barrier, const Loc& loc) {
+  check_collective("a copy to another block", loc);
+  if (to.buffer()->scope != Scope::Shared || to.buffer()->type.total_bits() < 8) {
+    throw CompileError(loc, format("only whole bytes of another block's shared memory can be "
+                                   "written, and `{}` is a {} buffer of {}",
+                                   to.buffer()->name, scope_name(to.buffer()->scope),
+                                   to.buffer()->type.name()));
+  }
+  const Expr block = settle(cast(i32, rank), loc);
+  const auto store = [&](const Expr& target, const Expr& value) {
+    return make_call(Intrinsic::RemoteStore, {target, block, cast(target->buffer->type, value)},
+                     loc);
+  };
+  pair_up("copy", from, to, false, store, loc);
+  if (!barrier.defined()) return;
+  emit(make_call(Intrinsic::SyncRole, {}, loc));
+  open_parallel({1}, loc);
+  instruct(Intrinsic::RemoteArrive, {barrier, block}, loc);
+  close();
+}
+
+void Builder::prefetch(const Operand& part, const Loc& loc) {
+  constexpr int kLineBits = 1024;
+  check_collective("a prefetch", loc);
+  if (part.buffer()->scope != Scope::Global)
+    throw CompileError(loc, format("`{}` is not in global memory", part.buffer()->name));
+  Region region = settled(widen(part, part, loc), loc);
+  const int per_line = kLineBits / part.buffer()->type.total_bits();
+  region.extents.back() = ceil_div(region.extents.back(), per_line);
+  std::vector<Expr> index = open_parallel(region.extents, loc);
+  index.back() = index.back() * per_line;
+  for (size_t d = 0; d < index.size(); ++d) index[d] = index[d] + region.corner->args[d];
+  emit(make_call(Intrinsic::Prefetch, {make_address(region.buffer(), index)}, loc));
+  close();
+}
+
 void Builder::fill(const Operand& target, const Expr& value, const Loc& loc) {
+  if (const auto found = reducers_.find(target.buffer()); found != reducers_.end()) {
+    Reducer& reducer = found->second;
+    if (!std::exchange(reducer.is_filled, true) || widen(target, target, loc).is_whole())
+      fill(reducer.partial, Reduce{{}, reducer.partial, 0, reducer.kind}.identity(), loc);
+  }
   for_each_element(
       target, value, [&](const Expr& to, const Expr& v) { return make_store(to, v, loc); }, loc);
 }
@@ -258,7 +337,7 @@ void Builder::transpose(const Operand& from, const Operand& to, const Loc& loc) 
 
 void Builder::atomic_tile(Intrinsic kind, const Operand& target, const Operand& values,
                           MemoryOrder order, const Loc& loc) {
-  check_atomic(target.buffer(), loc);
+  check_atomic(kind, target.buffer(), loc);
   const auto update = [&](const Expr& to, const Expr& value) {
     return make_call(kind, {to, cast(to->buffer->type, value), static_cast<int>(order)}, loc);
   };
@@ -267,7 +346,7 @@ void Builder::atomic_tile(Intrinsic kind, const Operand& target, const Operand& 
 
 void Builder::atomic_fill(Intrinsic kind, const Operand& target, const Expr& value,
                           MemoryOrder order, const Loc& loc) {
-  check_atomic(target.buffer(), loc);
+  check_atomic(kind, target.buffer(), loc);
   const auto update = [&](const Expr& to, const Expr& scalar) {
     return make_call(kind, {to, cast(to->buffer->type, scalar), static_cast<int>(order)}, loc);
   };
@@ -296,6 +375,7 @@ void Builder::gemm(const Operand& a, const Operand& b, const Operand& c, const G
   Gemm op{matrix(a, loc),    matrix(b, loc),    matrix(c, loc),
           flags.transpose_a, flags.transpose_b, settle(cast(boolean, flags.clear), loc),
           flags.policy};
+  op.async = flags.async;
   check_gemm(op, loc);
   for (Region* operand : {&op.a, &op.b}) {
     if (storage(operand->buffer()) != storage(c.buffer())) continue;

@@ -120,6 +120,22 @@ Expr Layout::slot_of(std::span<const Expr> coordinates) const {
   return cast(i32, slot);
 }
 
+Expr Layout::thread_of(std::span<const Expr> coordinates, const Expr& replica) const {
+  Expr thread = 0;
+  int64_t weight = 1;
+  int64_t copies = 1;
+  for (const Digit& digit : threads) {
+    if (digit.axis == Digit::kReplica) {
+      thread = thread + replica / copies % digit.extent * weight;
+      copies *= digit.extent;
+    } else {
+      thread = thread + digit_of(*this, digit, coordinates) * weight;
+    }
+    weight *= digit.extent;
+  }
+  return thread;
+}
+
 std::vector<Expr> Layout::from_index(std::span<const Expr> index,
                                      std::span<const Expr> its_shape) const {
   return reshape(index, its_shape, to_exprs(shape));

@@ -44,6 +44,8 @@ struct Layout {
   Expr is_first_replica(const Expr& thread) const;
   Expr holds(const Expr& thread, std::span<const Expr> coordinates) const;
   Expr slot_of(std::span<const Expr> coordinates) const;
+  /// The thread that holds one of the copies of an element.
+  Expr thread_of(std::span<const Expr> coordinates, const Expr& replica) const;
 
   /// Between `shape` and another shape of the same elements.
   std::vector<Expr> from_index(std::span<const Expr> index, std::span<const Expr> its_shape) const;
@@ -57,6 +59,18 @@ struct Layout {
 
   friend bool operator==(const Layout&, const Layout&) = default;
 };
+
+/// Which thread a program gives each element of a fragment, or each iteration of a loop.
+struct ThreadMap {
+  std::optional<Layout> layout;  ///< Nothing if no digits describe it.
+  int64_t first_thread = 0;      ///< The one that is thread 0 of the layout.
+};
+
+/// `thread` and `slot` are functions of `index` and `replica`, which are variables. Without a slot,
+/// registers go in row-major order.
+ThreadMap fit_layout(const std::vector<int64_t>& shape, int64_t replicas,
+                     const std::vector<Expr>& index, const Expr& replica, const Expr& thread,
+                     const Expr& slot);
 
 /// Every thread holds every element.
 Layout replicated_layout(const std::vector<int64_t>& shape, int64_t threads);

@@ -56,7 +56,7 @@ Expr fused(const Expr& e) {
 
 Block state_arithmetic(const Block& body, bool fast_math) {
   return rewrite_exprs(body, [&](const Expr& e) {
-    if (e->op < Op::Add || e->op == Op::Select) return e;
+    if (e->op < Op::Add || e->op == Op::Select || e.type().lanes != 1) return e;
     const Type narrow = e->args[0].type();
     const Type wide = computed_in(narrow);
     Expr result = e;
@@ -65,7 +65,9 @@ Block state_arithmetic(const Block& body, bool fast_math) {
       for (const Expr& arg : e->args) args.push_back(cast(wide, arg));
       result = fold(e->op, e.type().is_bool() ? boolean : wide, std::move(args));
     }
-    if (result.type().is_float() && result->op != Op::Const) {
+    if (result->op == Op::ExactDiv || result->op == Op::ExactSqrt) {
+      result = make_expr(result->op == Op::ExactDiv ? Op::Div : Op::Sqrt, wide, result->args);
+    } else if (result.type().is_float() && result->op != Op::Const) {
       result = strength_reduced(result);
       result = fused(fast_math && wide == f32 ? approximate(result) : result);
     }

@@ -28,7 +28,7 @@ struct Plan {
   struct Geometry {
     int threads = 0;
     int shared_bytes = 0;
-    int cluster = 1;
+    std::array<int, 3> cluster{1, 1, 1};
     bool cooperative = false;
     bool dependent = false;
   };

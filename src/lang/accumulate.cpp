@@ -1,0 +1,109 @@
+// Reducers and scans, which the builder writes in terms of loops and reductions.
+#include <cmath>
+
+#include "lang/builder.h"
+#include "lang/rules.h"
+#include "support/check.h"
+#include "support/integers.h"
+
+namespace tilewright {
+
+Buffer Builder::scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
+                        const Loc& loc) {
+  Buffer buffer = make_scratch(std::move(name), type, scope, shape, loc);
+  define(buffer);
+  if (scope != Scope::Shared) emit({Allocate{buffer}, loc});
+  return buffer;
+}
+
+Buffer Builder::allocate_reducer(std::string name, Type type, std::vector<Expr> shape,
+                                 Reduction kind, const Loc& loc) {
+  check_collective("a reducer", loc);
+  if (kind != Reduction::Sum && kind != Reduction::Max && kind != Reduction::Min)
+    throw CompileError(loc, "a reducer takes a sum, a maximum or a minimum");
+  Buffer reducer = allocate(std::move(name), type, Scope::Fragment, std::move(shape), loc);
+  reducers_[reducer] = {allocate("partial", type, Scope::Local, reducer->shape, loc), kind};
+  return reducer;
+}
+
+void Builder::finalize(const Buffer& reducer, const Loc& loc) {
+  check_collective("the end of a reducer", loc);
+  const auto found = reducers_.find(reducer);
+  if (found == reducers_.end())
+    throw CompileError(loc, format("`{}` was not allocated as a reducer", reducer->name));
+  if (!std::exchange(found->second.is_filled, false)) {
+    throw CompileError(loc, format("the reducer `{}` has not been filled", reducer->name))
+        .hint("clear or fill it before each round of updates");
+  }
+  check_visible(whole(reducer).corner, loc);
+  emit({Reduce{found->second.partial, reducer, 0, found->second.kind, false}, loc});
+}
+
+/// Each line is cut into runs. A thread scans each run, another the runs' totals, and then every
+/// element takes the total of the runs before its own.
+void Builder::scan(Reduction kind, const Operand& source, const Operand& result, int axis,
+                   bool reverse, const Loc& loc) {
+  check_collective("a scan", loc);
+  const Buffer& input = source.buffer();
+  if (source.is_point() || input->scope == Scope::Local || result.buffer()->scope == Scope::Local)
+    throw CompileError(loc, "a scan takes a tile or a region that all the threads share");
+  if (axis < -input->rank() || axis >= input->rank()) {
+    throw CompileError(loc, format("scan: `{}` has {} dimensions, so there is no dimension {}",
+                                   input->name, input->rank(), axis));
+  }
+  const std::vector<Expr> shape = tile_shape(source.extents, loc);
+  const size_t along = (axis + input->rank()) % input->rank();
+  const int64_t length = constant(shape[along]);
+  const int64_t outer = constant(product(std::span(shape).first(along)));
+  const int64_t inner = constant(product(std::span(shape).subspan(along + 1)));
+  // An odd run keeps neighbouring threads in different banks.
+  const int64_t run = static_cast<int64_t>(std::sqrt(length)) | 1;
+  const int64_t runs = pieces(length, run);
+
+  const Type wanted = result.buffer()->type;
+  const Type type = wanted.is_float() && wanted != f64 ? f32 : wanted;
+  const Buffer lines = scratch("scan", type, Scope::Shared, {outer, length, inner}, loc);
+  const Buffer offsets = scratch("scan_offsets", type, Scope::Shared, {outer, runs, inner}, loc);
+  const Buffer as_tile = make_view(lines, lines->name, type, shape, loc);
+  const Reduce op{{}, lines, 0, kind};
+  const auto line_at = [&](const Expr& o, const Expr& position, const Expr& i) {
+    return make_load(lines, {o, reverse ? length - 1 - position : position, i});
+  };
+  const auto running = [&] {
+    Expr total = make_load(scratch("total", type, Scope::Local, {1}, loc), {0});
+    store(total, op.identity(), loc);
+    return total;
+  };
+
+  copy(source, as_tile, false, loc);
+
+  std::vector<Expr> at = open_parallel({outer, runs, inner}, loc);
+  Expr total = running();
+  const Expr position = at[1] * run + open_loop(0, run, 1, LoopKind::Unrolled, 0, loc);
+  open_if(position < length, loc);
+  store(total, op.combine(total, line_at(at[0], position, at[2])), loc);
+  store(line_at(at[0], position, at[2]), total, loc);
+  close();
+  close();
+  store(make_load(offsets, at), total, loc);
+  close();
+
+  at = open_parallel({outer, inner}, loc);
+  total = running();
+  const Expr offset =
+      make_load(offsets, {at[0], open_loop(0, runs, 1, LoopKind::Unrolled, 0, loc), at[1]});
+  const Expr next = bind("next", op.combine(total, offset), loc);
+  store(offset, total, loc);
+  store(total, next, loc);
+  close();
+  close();
+
+  at = open_parallel({outer, length, inner}, loc);
+  const Expr element = line_at(at[0], at[1], at[2]);
+  store(element, op.combine(make_load(offsets, {at[0], at[1] / run, at[2]}), element), loc);
+  close();
+
+  copy(as_tile, result, false, loc);
+}
+
+}  // namespace tilewright
