@@ -31,6 +31,7 @@ PUBLIC_HEADERS = {
     "type.h": "support",
     "expr.h": "expr",
     "language.h": "lang",
+    "expert.h": "lang",
     "math.h": "lang",
     "device.h": "runtime",
     "launch.h": "runtime",

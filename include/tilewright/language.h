@@ -120,6 +120,9 @@ Tile shared(std::string name, Type type, std::vector<Expr> shape, const Loc& loc
 Tile fragment(std::string name, Type type, std::vector<Expr> shape, const Loc& loc = {});
 /// One for each thread.
 Tile local(std::string name, Type type, std::vector<Expr> shape, const Loc& loc = {});
+/// The tensor at an address that is a multiple of 16. Its shape is known before the launch.
+Tensor tensor_at(std::string name, const Expr& address, Type type, std::vector<Expr> shape,
+                 std::vector<Expr> strides = {}, const Loc& loc = {});
 /// A mutable scalar of each thread.
 Element var(std::string name, Type type, const Expr& initial = 0, const Loc& loc = {});
 /// Evaluates `value` here, once.
@@ -158,6 +161,8 @@ class KernelBuilder {
                const Loc& loc = {});
   Tensor output(std::string name, Type type, std::vector<Expr> shape, const Loc& loc = {});
   Expr scalar(std::string name, Type type, const Loc& loc = {});
+  /// An address, for `tensor_at`. A call gives a number, or a tensor.
+  Expr pointer(std::string name, const Loc& loc = {});
 
   /// Scratch that the launches of one call share.
   Tensor workspace(std::string name, Type type, std::vector<Expr> shape, const Loc& loc = {});
@@ -216,9 +221,15 @@ struct [[maybe_unused]] Taken {};
 template <size_t N>
 using Indices = std::conditional_t<N == 1, Expr, std::array<Expr, N>>;
 
+struct GridOptions {
+  int threads = 128;
+  std::array<int, 3> cluster{1, 1, 1};  ///< Each extent of the grid must be a multiple of its own.
+  int min_blocks = 0;  ///< A hint: leave registers for so many on a multiprocessor.
+};
+
 namespace detail {
 
-std::vector<Expr> open_grid(std::vector<Expr> extents, int threads, const Loc& loc);
+std::vector<Expr> open_grid(std::vector<Expr> extents, const GridOptions& options, const Loc& loc);
 std::vector<Expr> open_parallel(std::vector<Expr> extents, const Loc& loc);
 
 template <size_t... I>
@@ -229,14 +240,10 @@ Once<Indices<sizeof...(I)>> once(const std::vector<Expr>& indices, const Loc& lo
 
 }  // namespace detail
 
-struct GridOptions {
-  int threads = 128;
-};
-
 /// A launch. Every thread of each block runs the body, and they share the work of tile operations.
 template <size_t N>
 Once<Indices<N>> grid(const Expr (&extents)[N], GridOptions options = {}, const Loc& loc = {}) {
-  return detail::once(detail::open_grid(std::vector(extents, extents + N), options.threads, loc),
+  return detail::once(detail::open_grid(std::vector(extents, extents + N), options, loc),
                       loc, std::make_index_sequence<N>());
 }
 
@@ -281,6 +288,7 @@ struct GemmOptions {
   bool transpose_b = false;
   Expr clear = false;
   Warps warps = Square;
+  bool async = false;  ///< It only starts, and closes a group for `wait_for_gemms` to count.
 };
 
 /// `c += a * b`, or `c = a * b` where `clear` holds. `c` is a fragment.
@@ -299,6 +307,23 @@ void reduce_min(const Part& from, const Part& to, ReduceOptions options = {}, co
 void reduce_absmax(const Part& from, const Part& to, ReduceOptions options = {},
                    const Loc& loc = {});
 
+struct ScanOptions {
+  int axis = 0;
+  bool reverse = false;
+};
+
+/// Each element of `to` combines those of `from` up to its own. They may be the same.
+void cumsum(const Part& from, const Part& to, ScanOptions options = {}, const Loc& loc = {});
+void cummax(const Part& from, const Part& to, ScanOptions options = {}, const Loc& loc = {});
+
+enum class Combine : uint8_t { Sum, Max, Min };
+
+/// A fragment that the iterations of parallel loops may update, as in `r(i) += x`, from a `fill` of
+/// it until `finalize`.
+Tile reducer(std::string name, Type type, std::vector<Expr> shape, Combine by = Combine::Sum,
+             const Loc& loc = {});
+void finalize(const Tile& reducer, const Loc& loc = {});
+
 /// Relaxed atomics. On an element they give its old value.
 Expr atomic_add(const Element& target, const Expr& value, const Loc& loc = {});
 Expr atomic_max(const Element& target, const Expr& value, const Loc& loc = {});
@@ -312,6 +337,8 @@ void sync_threads(const Loc& loc = {});
 /// Barrier `id`, which `threads` threads must reach.
 void sync_threads(int id, int threads, const Loc& loc = {});
 void sync_warp(const Loc& loc = {});
+/// Over all the blocks, which must fit on the device at once.
+void sync_grid(const Loc& loc = {});
 void exit_thread(const Loc& loc = {});
 
 /// All 32 lanes of the warp take part.

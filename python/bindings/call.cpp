@@ -77,6 +77,9 @@ Type to_storage(Type type, std::vector<int64_t>& shape) {
 }  // namespace
 
 Argument Call::import(const Parameter& parameter, nb::handle object) {
+  if (parameter.is_pointer && object.is_none()) return int64_t{0};
+  if (parameter.is_pointer && nb::hasattr(object, "__dlpack__"))
+    return import_tensor(parameter, object);
   if (!parameter.tensor) return import_scalar(parameter, object);
   if (object.is_none()) return Absent{};
   return import_tensor(parameter, object);
@@ -96,7 +99,7 @@ TensorView Call::import_tensor(const Parameter& parameter, nb::handle object) {
   const std::optional<Type> type = dlpack::to_type(tensor.type);
   const std::optional<DeviceId> device = from_dlpack(tensor.device);
   if (!type) {
-    refuse(parameter, format("must be {}, but is {}", parameter.tensor->type.name(),
+    refuse(parameter, format("must be {}, but is {}", parameter.tensor ? parameter.tensor->type.name() : "of a known type",
                              nb::str(nb::getattr(object, "dtype", nb::none())).c_str()));
   }
   if (!device) refuse(parameter, "is on a device that is neither the CPU nor a CUDA GPU");

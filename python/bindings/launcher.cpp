@@ -121,6 +121,17 @@ std::vector<std::string> remarks(const CompileReport& report) {
   return lines;
 }
 
+/// torch.compile follows a `__call__` that is written in Python, while CPython calls a type's slot.
+/// So a class may have the first, and this in the second.
+PyObject* native_call = nullptr;
+
+PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
+  Arena arena;
+  std::pmr::vector<PyObject*> all(PyTuple_GET_SIZE(args) + 1, self, &arena);
+  std::copy_n(PySequence_Fast_ITEMS(args), all.size() - 1, all.begin() + 1);
+  return PyObject_VectorcallDict(native_call, all.data(), all.size(), kwargs);
+}
+
 }  // namespace
 
 void bind_launcher(nb::module_& module) {
@@ -151,6 +162,11 @@ void bind_launcher(nb::module_& module) {
   module.def("describe_gpu", [](int index) {
     const DeviceProperties properties = Device::get({DeviceId::Cuda, index}).properties();
     return nb::make_tuple(properties.compute_capability, properties.processors);
+  });
+
+  native_call = nb::object(module.attr("Launcher").attr("__call__")).release().ptr();
+  module.def("call_natively", [](const nb::type_object& type) {
+    reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call = call_slot;
   });
 }
 

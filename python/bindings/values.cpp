@@ -35,7 +35,9 @@ void bind_operations(nb::module_& module) {
       {"log2", log2}, {"log1p", log1p}, {"sqrt", sqrt}, {"rsqrt", rsqrt}, {"sigmoid", sigmoid},
       {"tanh", tanh}, {"sin", sin}, {"cos", cos}, {"erf", erf}, {"floor", floor}, {"ceil", ceil},
       {"trunc", trunc}, {"round", round}, {"is_nan", is_nan}, {"is_inf", is_inf},
-      {"is_finite", is_finite}, {"exp10", exp10}, {"log10", log10}, {"tan", tan}});
+      {"is_finite", is_finite}, {"exp10", exp10}, {"log10", log10}, {"tan", tan},
+      {"ieee_sqrt", ieee_sqrt}, {"fast_rcp", fast_rcp}, {"count_leading_zeros", count_leading_zeros},
+      {"find_first_set", find_first_set}, {"address_of", address_of}});
   define<Binary>(module, {
       {"add", operator+}, {"subtract", operator-}, {"multiply", operator*}, {"divide", operator/},
       {"modulo", operator%}, {"ceil_div", ceil_div}, {"trunc_div", trunc_div},
@@ -43,9 +45,17 @@ void bind_operations(nb::module_& module) {
       {"bit_xor", operator^}, {"shift_left", operator<<}, {"shift_right", operator>>},
       {"equal", operator==}, {"unequal", operator!=}, {"less", operator<},
       {"less_equal", operator<=}, {"logical_and", operator&&}, {"logical_or", operator||},
-      {"min", min}, {"max", max}, {"pow", pow}, {"copysign", copysign}, {"fmod", fmod}});
+      {"min", min}, {"max", max}, {"pow", pow}, {"copysign", copysign}, {"fmod", fmod},
+      {"ieee_add", ieee_add}, {"ieee_mul", ieee_mul}, {"ieee_div", ieee_div},
+      {"multiply_high", multiply_high}});
   // clang-format on
-  define<Ternary>(module, {{"select", select}, {"clamp", clamp}});
+  define<Ternary>(module, {{"select", select}, {"clamp", clamp}, {"fma", fma}, {"permute_bytes", permute_bytes}});
+  module.def("pack", limited(pack));
+  module.def("lane_of", limited(lane_of));
+  module.def("substitute", [](const Expr& e, const Expr& var, const Expr& value) {
+    return substitute(e, {{var, cast(var.type(), value)}});
+  });
+  module.def("variable", [](std::string name, Type type) { return make_var(std::move(name), type); });
   define<Expr (*)(Type, const Expr&)>(module, {{"cast", cast}, {"reinterpret", reinterpret}});
   define<Expr (*)(Type)>(
       module, {{"infinity", infinity}, {"max_value", max_value}, {"min_value", min_value}});
@@ -81,6 +91,7 @@ void bind_values(nb::module_& module) {
       .def_prop_ro("identity", [](const Expr& e) { return reinterpret_cast<uintptr_t>(e.get()); })
       .def("as_int", &Expr::as_int)
       .def("as_float", as_float)
+      .def("parts", [](const Expr& e) { return nb::make_tuple(op_name(e->op), e->args); })
       .def("element",
            [](const Expr& e) -> nb::object {
              if (e->op != Op::Load) return nb::none();
@@ -99,9 +110,9 @@ void bind_values(nb::module_& module) {
   module.def("make_tensor", make_tensor);
   module.def("view", view);
 
-  nb::class_<Region>(module, "Region").def_prop_ro("extents", [](const Region& region) {
-    return region.extents;
-  });
+  nb::class_<Region>(module, "Region")
+      .def_ro("extents", &Region::extents)
+      .def_prop_ro("corner", [](const Region& region) { return load_of(region.corner); });
   nb::class_<Operand>(module, "Operand")
       .def(nb::init<const Buffer&>())
       .def(nb::init<Region>())

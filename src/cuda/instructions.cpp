@@ -37,6 +37,11 @@ class CallPrinter {
       case Intrinsic::BarrierAny:
         if (is_const(args_[1], 0)) return format("::__syncthreads_or({})", values_(args_[2]));
         return function("barrier_any");
+      case Intrinsic::BarrierSignal: return ptx("barrier.arrive %0, %1;", {word(0), word(1)});
+      case Intrinsic::Ballot:
+        return format("::__ballot_sync({}, {})", values_(args_[1]), values_(args_[0]));
+      case Intrinsic::Match:
+        return format("::__match_any_sync({}, +{})", values_(args_[1]), bits(0));
       case Intrinsic::SyncWarp: return format("::__syncwarp({})", values_(args_[0]));
       case Intrinsic::ShuffleIndex: return shuffle("");
       case Intrinsic::ShuffleXor: return shuffle("_xor");
@@ -45,13 +50,33 @@ class CallPrinter {
       case Intrinsic::AtomicAdd: return ordered(atomic(Op::Add, "Add"));
       case Intrinsic::AtomicMax: return ordered(atomic(Op::Max, "Max"));
       case Intrinsic::AtomicMin: return ordered(atomic(Op::Min, "Min"));
+      case Intrinsic::AtomicOr: return ordered(atomic_on_bits("Or"));
+      case Intrinsic::AtomicSwap: return ordered(atomic_on_bits("Exch"));
       case Intrinsic::AtomicAddVector: return atomic_vector();
       case Intrinsic::BarrierInit:
         return ptx("mbarrier.init.shared.b64 [%0], %1;", {word(0), word(1)});
       case Intrinsic::BarrierArrive: return ptx("mbarrier.arrive.shared.b64 _, [%0];", {word(0)});
       case Intrinsic::BarrierExpect:
         return ptx("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", {word(0), word(1)});
-      case Intrinsic::BarrierWait: return function("barrier_wait");
+      case Intrinsic::BarrierAddBytes:
+        return ptx("mbarrier.expect_tx.shared.b64 [%0], %1;", {word(0), word(1)});
+      case Intrinsic::BarrierWait: return function(scoped("barrier_wait"));
+      case Intrinsic::BarrierTest: return function(scoped("barrier_test"));
+      case Intrinsic::RemoteArrive:
+        return ptx(format("mbarrier.arrive{}.shared::cluster.b64 _, [%0];",
+                          values_.shares_memory_in_cluster() ? ".release.cluster" : ""),
+                   {format("\"r\"({}({}, {}))", prelude_.use("remote_address"), values_(args_[0]),
+                           values_(args_[1]))});
+      case Intrinsic::RemoteLoad: return remote();
+      case Intrinsic::RemoteStore: return format("{} = {}", remote(), values_(args_[2]));
+      case Intrinsic::ClusterArrive:
+        return ptx(format("barrier.cluster.arrive{};", is_const(args_[0], 1) ? ".relaxed" : ""));
+      case Intrinsic::ClusterWait: return ptx("barrier.cluster.wait;");
+      case Intrinsic::AwaitPrevious: return ptx("griddepcontrol.wait;");
+      case Intrinsic::AllowNext: return ptx("griddepcontrol.launch_dependents;");
+      case Intrinsic::Prefetch:
+        return ptx("prefetch.global.L2 [%0];", {format("\"l\"({})", values_.pointer(args_[0]))});
+      case Intrinsic::Foreign: return foreign();
       case Intrinsic::FenceProxy: return ptx("fence.proxy.async.shared::cta;");
       case Intrinsic::FenceBarrierInit: return ptx("fence.mbarrier_init.release.cluster;");
       case Intrinsic::Elect: return function("elect");
@@ -64,9 +89,8 @@ class CallPrinter {
       case Intrinsic::CopyArrive:
         return ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", {word(0)});
       case Intrinsic::TmaLoad:
-        return tma(3,
-                   "shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%0, {{{}}}], [%2];");
-      case Intrinsic::TmaStore: return tma(2, "global.shared::cta.bulk_group [%0, {{{}}}], [%1];");
+      case Intrinsic::TmaMulticast:
+      case Intrinsic::TmaStore: return tma();
       case Intrinsic::TmaCommit: return ptx("cp.async.bulk.commit_group;");
       case Intrinsic::TmaWaitRead: return counted("cp.async.bulk.wait_group.read");
       case Intrinsic::TmaWait: return counted("cp.async.bulk.wait_group");
@@ -86,6 +110,7 @@ class CallPrinter {
       case Intrinsic::Assume:
       case Intrinsic::CopiesLanded:
       case Intrinsic::SyncThreads:
+      case Intrinsic::SyncRole:
       case Intrinsic::GemmWait: break;
     }
     internal_error(format("`{}` was not lowered", info(call_.intrinsic).name));
@@ -112,6 +137,7 @@ class CallPrinter {
   }
 
   std::string word(size_t i) { return format("\"r\"({})", values_(args_[i])); }
+  std::string bits(size_t i) { return to_bits(args_[i].type(), values_(args_[i])); }
   std::string map() const { return format("\"l\"(&{})", maps_[constant(args_[0])]); }
   std::string counted(std::string_view text) const {
     return ptx(format("{} {};", text, constant(args_[0])));
@@ -167,6 +193,12 @@ class CallPrinter {
                                   parameter, values_(reinterpret(bits, cast(type, updated)))));
   }
 
+  std::string atomic_on_bits(std::string_view name) {
+    const Type type = args_[0]->buffer->type;
+    return from_bits(type, format("::atomic{}(({}*){}, {})", name, c_type({Type::UInt, type.bits}),
+                                  values_.pointer(args_[0]), bits(1)));
+  }
+
   std::string ordered(const std::string& atomic) const {
     const auto order = static_cast<MemoryOrder>(constant(args_[2]));
     if (order == MemoryOrder::Relaxed) return atomic;
@@ -219,13 +251,66 @@ class CallPrinter {
                inputs);
   }
 
-  std::string tma(size_t first_coordinate, std::string_view rest) {
+  std::string tma() {
+    const bool stores = call_.intrinsic == Intrinsic::TmaStore;
+    const bool casts = call_.intrinsic == Intrinsic::TmaMulticast;
+    const size_t first = stores ? 2 : (casts ? 4 : 3);
     std::vector<std::string> inputs{map()};
-    for (size_t i = 1; i < args_.size(); ++i) inputs.push_back(word(i));
-    const size_t rank = args_.size() - first_coordinate;
-    return ptx(format("cp.async.bulk.tensor.{}d.{}", rank,
-                      format(fmt::runtime(rest), placeholders(first_coordinate, rank))),
+    for (size_t i = 1; i < args_.size(); ++i)
+      inputs.push_back(casts && i == 3 ? format("\"h\"(u16({}))", values_(args_[i])) : word(i));
+    const std::string box = format("[%0, {{{}}}]", placeholders(first, args_.size() - first));
+    std::string form = stores ? "global.shared::cta.bulk_group"
+                              : "shared::cluster.global.mbarrier::complete_tx::bytes";
+    std::string operands = stores ? box + ", [%1]" : "[%1], " + box + ", [%2]";
+    if (casts) {
+      form += ".multicast::cluster";
+      operands += ", %3";
+    }
+    if (call_.eviction != Eviction::Normal) {
+      // What `createpolicy.fractional` gives for all of the data.
+      const uint64_t policy = call_.eviction == Eviction::First ? 0x12F0ULL << 48 : 0x14F0ULL << 48;
+      form += ".L2::cache_hint";
+      operands += format(", %{}", inputs.size());
+      inputs.push_back(format("\"l\"({:#x}ull)", policy));
+    }
+    return ptx(format("cp.async.bulk.tensor.{}d.{} {};", args_.size() - first, form, operands),
                inputs);
+  }
+
+  /// A wait must see what other blocks have stored, if any do.
+  std::string scoped(const std::string& name) const {
+    return values_.shares_memory_in_cluster() ? name + "_in_cluster" : name;
+  }
+
+  std::string remote() {
+    return format("*{}({}, {})", prelude_.use("remote"), values_.pointer(args_[0]),
+                  values_(args_[1]));
+  }
+
+  /// Narrow floats go as CUDA's own types.
+  std::string foreign() {
+    std::vector<std::string> operands;
+    for (const Expr& arg : args_) {
+      const bool is_pointer = arg->op == Op::Address;
+      const Type type = is_pointer ? arg->buffer->type : arg.type();
+      const std::string theirs = prelude_.foreign_type(type);
+      if (is_pointer) {
+        operands.push_back(format("({}*){}", theirs.empty() ? c_type(type) : theirs,
+                                  values_.byte_pointer(arg)));
+      } else {
+        operands.push_back(theirs.empty() ? values_(arg) : bit_cast(theirs, values_(arg)));
+      }
+    }
+    std::string text = format("::{}({})", call_.text, joined(operands));
+    if (!call_.result.defined()) return text;
+    const Type type = call_.result.type();
+    const std::string theirs = prelude_.foreign_type(type);
+    if (theirs.empty()) return format("({})({})", c_type(type), text);
+    return bit_cast(c_type(type), format("{}({})", theirs, text));
+  }
+
+  std::string bit_cast(std::string_view type, const std::string& value) {
+    return format("{}<{}>({})", prelude_.use("bit_cast"), type, value);
   }
 
   std::string matrix_move() {

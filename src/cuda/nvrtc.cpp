@@ -11,6 +11,7 @@
 
 #include "cuda/library.h"
 #include "support/files.h"
+#include <array>
 
 namespace tilewright::cuda {
 namespace {
@@ -34,6 +35,20 @@ struct Nvrtc {
   int (*cubin_size)(Program, size_t*) = library["nvrtcGetCUBINSize"];
   int (*cubin)(Program, char*) = library["nvrtcGetCUBIN"];
 };
+
+/// NVRTC comes with no standard library, and foreign code expects at least this much of one.
+constexpr const char* kIntegers = R"(#pragma once
+using int8_t = signed char; using int16_t = short; using int32_t = int; using int64_t = long long;
+using uint8_t = unsigned char; using uint16_t = unsigned short; using uint32_t = unsigned;
+using uint64_t = unsigned long long; using intptr_t = int64_t; using uintptr_t = uint64_t;
+namespace std {
+using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
+using ::intptr_t, ::uintptr_t, ::size_t, ::memcpy, ::memset;
+}
+)";
+constexpr std::array kHeaderNames{"cstdint", "stdint.h", "cstddef", "cstring"};
+constexpr std::array kHeaders{kIntegers, "#include <cstdint>\n", "#include <cstdint>\n",
+                              "#include <cstdint>\n"};
 
 /// Tells builds of NVRTC apart, wherever they are installed, without reading 100 MB.
 std::string fingerprint(const std::string& path) {
@@ -77,8 +92,15 @@ DiskCache::Entry run_nvrtc(const std::string& path, const std::string& source,
   if (std::pair(major, minor) >= std::pair(12, 4)) options.push_back("--minimal");
   if (major >= 13) options.push_back("--no-cache");
 
+  // Foreign code may include CUDA's headers. They lie beside a toolkit's libraries, or in a wheel.
+  const fs::path root = fs::path(path).parent_path().parent_path();
+  const std::array folders{"-I" + (root / "include").string(),
+                           "-I" + (root.parent_path() / "cuda_runtime/include").string()};
+  for (const std::string& folder : folders) options.push_back(folder.c_str());
+
   Nvrtc::Program program = nullptr;
-  int result = nvrtc.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
+  int result = nvrtc.create(&program, source.c_str(), "kernel.cu", kHeaders.size(), kHeaders.data(),
+                            kHeaderNames.data());
   const std::unique_ptr<Nvrtc::Program, int (*)(Nvrtc::Program*)> owner(&program, nvrtc.destroy);
   if (result == 0) {
     run_on_large_stack(

@@ -116,6 +116,24 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   if (size < 0x800000) return size >= 0x600000;
   return size > 0x7f800000 ? 255 : min((size + 0x400000) >> 23, 254u);
 })"},
+    {"fma_float16x2", R"(DEVICE u32 fma_float16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a;
+})"},
+    {"min_float16x2", R"(DEVICE u32 min_float16x2(u32 a, u32 b) {
+  asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a;
+})"},
+    {"max_float16x2", R"(DEVICE u32 max_float16x2(u32 a, u32 b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a;
+})"},
+    {"fma_bfloat16x2", R"(DEVICE u32 fma_bfloat16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a;
+})"},
+    {"min_bfloat16x2", R"(DEVICE u32 min_bfloat16x2(u32 a, u32 b) {
+  asm("min.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a;
+})"},
+    {"max_bfloat16x2", R"(DEVICE u32 max_bfloat16x2(u32 a, u32 b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a;
+})"},
     {"fast_exp2",
      R"(DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
     {"fast_log2",
@@ -151,6 +169,33 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   asm volatile("{.reg .pred p; AGAIN: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
                :: "r"(barrier), "r"(parity) : "memory");
 })"},
+    {"barrier_wait_in_cluster", R"(DEVICE void barrier_wait_in_cluster(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               :: "r"(barrier), "r"(parity) : "memory");
+})"},
+    {"barrier_test", R"(DEVICE bool barrier_test(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %0; selp.u32 %0, 1, 0, p;}"
+               : "+r"(parity) : "r"(barrier) : "memory");
+  return parity;
+})"},
+    {"barrier_test_in_cluster", R"(DEVICE bool barrier_test_in_cluster(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.acquire.cluster.shared.b64 p, [%1], %0; selp.u32 %0, 1, 0, p;}"
+               : "+r"(parity) : "r"(barrier) : "memory");
+  return parity;
+})"},
+    {"remote_address", R"(DEVICE u32 remote_address(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank)); return address;
+})"},
+    {"remote", R"(template <class T> DEVICE T* remote(T* own, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank)); return own;
+})"},
+    // A null that the compiler knew of would make every access through it undefined.
+    {"memory", R"(template <class T> DEVICE T* memory() {
+  u64 zero; asm("mov.u64 %0, 0;" : "=l"(zero)); return (T*)__cvta_global_to_generic(zero);
+})"},
+    {"bit_cast", R"(template <class To, class From> DEVICE To bit_cast(From x) {
+  To y; memcpy(&y, &x, sizeof y); return y;
+})"},
     {"pin", R"(DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
 DEVICE void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
@@ -158,6 +203,20 @@ template <int N, class T> DEVICE void pin(T* registers) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pin(registers[i]);
 })"},
+});
+
+/// The names by which code written for TileLang knows the narrow floats.
+struct ForeignType {
+  Type type;
+  std::string_view ours, cudas, header;
+  std::string_view clue;  ///< A part of every name that needs the header.
+};
+
+constexpr auto kForeignTypes = std::to_array<ForeignType>({
+    {f16, "half_t", "__half", "cuda_fp16.h", "half"},
+    {bf16, "bfloat16_t", "__nv_bfloat16", "cuda_bf16.h", "bfloat16"},
+    {e4m3, "fp8_e4_t", "__nv_fp8_e4m3", "cuda_fp8.h", "fp8_e"},
+    {e5m2, "fp8_e5_t", "__nv_fp8_e5m2", "cuda_fp8.h", "fp8_e"},
 });
 
 std::string_view ptx_name(Type type) {
@@ -259,8 +318,31 @@ std::string Prelude::wgmma(const MatrixForm& form, bool float_accumulator, bool 
              name, a_in_registers ? "const u32*" : "u64", operands.statement(instruction)));
 }
 
+std::string Prelude::foreign_type(Type type) {
+  for (const ForeignType& known : kForeignTypes) {
+    if (known.type != type) continue;
+    foreign_types_ += known.ours;
+    return format("::{}", known.ours);
+  }
+  return "";
+}
+
+/// CUDA's headers take longer to read than most kernels, so only those that are named come in.
+std::string Prelude::foreign_text() const {
+  if (foreign_source_.empty() && foreign_types_.empty()) return "";
+  std::string text = R"(#include <cstdint>
+using uint = unsigned; using uchar = unsigned char; using ushort = unsigned short;
+#define TL_DEVICE __device__ __forceinline__
+)";
+  for (const ForeignType& known : kForeignTypes) {
+    if ((foreign_source_ + foreign_types_).find(known.clue) == std::string::npos) continue;
+    text += format("#include <{}>\nusing {} = {};\n", known.header, known.ours, known.cudas);
+  }
+  return text + foreign_source_ + "\n";
+}
+
 std::string Prelude::text() const {
-  return format(
+  return foreign_text() + format(
       R"(using i8 = signed char; using u8 = unsigned char; using i16 = short; using u16 = unsigned short;
 using u32 = unsigned; using i64 = long long; using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__

@@ -35,8 +35,11 @@ class KernelPrinter {
     }
     const Effects touched = effects(kernel_.body);
     for (const Buffer& tensor : kernel_.tensors) {
-      add(format("{}{}* __restrict__ {}", touched.writes.contains(tensor) ? "" : "const ",
-                 c_type(tensor->type), values_.declare(tensor)));
+      // With the promise, a load could move above the wait for another kernel or block.
+      const bool is_written = touched.writes.contains(tensor);
+      const bool is_ours = !kernel_.dependent && !(kernel_.cooperative && is_written);
+      add(format("{}{}* {}{}", is_written ? "" : "const ", c_type(tensor->type),
+                 is_ours ? "__restrict__ " : "", values_.declare(tensor)));
     }
     for (const Expr& scalar : kernel_.scalars)
       add(format("const {} {}", c_type(scalar.type()), values_.declare(scalar)));
@@ -82,19 +85,38 @@ class KernelPrinter {
   }
 
   void block(const Block& body) {
-    for (size_t i = 0; i < body.size(); ++i) {
-      // ptxas gives each role its own register budget only if they are the sides of one branch.
-      const auto* role = body[i].as<Role>();
-      const auto* next = i + 1 < body.size() ? body[i + 1].as<Role>() : nullptr;
-      if (role != nullptr && next != nullptr && next->threads.begin == 0 &&
-          next->threads.end() == role->threads.begin && role->threads.end() == kernel_.threads) {
-        nest(format("if ({})", condition(*role)), role->body, false);
-        nest("} else", next->body);
-        ++i;
+    for (auto stmt = body.begin(); stmt != body.end();) {
+      if (stmt->as<Role>() != nullptr) {
+        stmt += roles({stmt, body.end()});
       } else {
-        std::visit([&](const auto& s) { print(s); }, body[i]->kind);
+        std::visit([&](const auto& s) { print(s); }, (*stmt++)->kind);
       }
     }
+  }
+
+  /// Prints the first roles that have no thread in common, and gives their number. ptxas gives each
+  /// its own register budget only if they are the sides of one branch.
+  ptrdiff_t roles(std::span<const Stmt> rest) {
+    std::vector<const Role*> sides;
+    int covered = 0;
+    for (const Stmt& stmt : rest) {
+      const auto* role = stmt.as<Role>();
+      const auto meets = [&](const Role* other) {
+        return other->threads.begin < role->threads.end() &&
+               role->threads.begin < other->threads.end();
+      };
+      if (role == nullptr || std::ranges::any_of(sides, meets)) break;
+      sides.push_back(role);
+      covered += role->threads.count;
+    }
+    for (const Role* role : sides) {
+      const bool is_first = role == sides.front();
+      const bool is_last = role == sides.back();
+      const bool is_rest = !is_first && is_last && covered == kernel_.threads;
+      nest(is_rest ? "} else" : format("{}if ({})", is_first ? "" : "} else ", condition(*role)),
+           role->body, is_last);
+    }
+    return std::ssize(sides);
   }
 
   std::string condition(const Role& role) {
@@ -135,7 +157,6 @@ class KernelPrinter {
   }
   void print(const While& s) { nest(format("while ({})", values_(s.condition)), s.body); }
   void print(const Jump& s) { line(s.leaves ? "break;" : "continue;"); }
-  void print(const Role& s) { nest(format("if ({})", condition(s)), s.body); }
   void print(const Share& s) { block(s.body); }
   template <class Collective>
   void print(const Collective& /*unused*/) {
@@ -153,7 +174,8 @@ class KernelPrinter {
 }  // namespace
 
 std::string print_cuda(const Program& lowered, Gpu gpu) {
-  Prelude prelude(gpu);
+  const auto is_foreign = [](const Launch& k) { return calls(k.body, Intrinsic::Foreign); };
+  Prelude prelude(gpu, std::ranges::any_of(lowered.kernels, is_foreign) ? lowered.foreign_source : "");
   std::string kernels;
   for (const Launch& kernel : lowered.kernels) kernels += KernelPrinter(kernel, prelude).print();
   return prelude.text() + kernels;

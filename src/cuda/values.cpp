@@ -123,7 +123,11 @@ std::string from_bits(Type type, const std::string& bits) {
                                 : format("{}({})", c_type(type), bits);
 }
 
-Values::Values(const Launch& kernel, Prelude& prelude) : kernel_(kernel), prelude_(prelude) {
+Values::Values(const Launch& kernel, Prelude& prelude)
+    : kernel_(kernel),
+      prelude_(prelude),
+      shares_memory_in_cluster_(calls(kernel.body, Intrinsic::RemoteLoad) ||
+                                calls(kernel.body, Intrinsic::RemoteStore)) {
   std::istringstream reserved{std::string(kReserved)};
   for (std::string word; reserved >> word;) names_.reserve(word);
   walk(kernel.body, [&](const Stmt& stmt) {
@@ -136,7 +140,9 @@ Values::Values(const Launch& kernel, Prelude& prelude) : kernel_(kernel), prelud
                          (type.total_bits() < 8 && access.buffer()->elements() > 1);
       if (access.element->op == Op::Address && store != nullptr)
         needs_words |= store->value.type() != type;
-      if (access.element->op == Op::Address && call != nullptr) {
+      if (access.element->op == Op::Address && is_call(stmt, Intrinsic::Foreign)) {
+        exposed_.insert(storage(access.buffer()));
+      } else if (access.element->op == Op::Address && call != nullptr) {
         const bool is_sum =
             (call->intrinsic == Intrinsic::Mma || call->intrinsic == Intrinsic::Wgmma) &&
             access.writes;
@@ -159,11 +165,13 @@ std::string Values::declare(const Buffer& buffer) {
 
 std::string Values::allocation(const Buffer& local) {
   const std::string name = declare(local);
-  if (in_words(local)) return format("u32 {}[{}] = {{}}", name, pieces(local->bytes(), 4));
-  return format("{} {}[{}]", c_type(local->type), name, local->elements());
+  const std::string aligned = exposed_.contains(local) ? "alignas(16) " : "";
+  if (in_words(local)) return aligned + format("u32 {}[{}] = {{}}", name, pieces(local->bytes(), 4));
+  return aligned + format("{} {}[{}]", c_type(local->type), name, local->elements());
 }
 
 std::string Values::base(const Buffer& view) {
+  if (view->is_addressed) return format("{}<{}>()", prelude_.use("memory"), c_type(view->type));
   const std::string& name = current_.at(storage(view).get());
   if (!view->in_memory() || c_type(view->type) == c_type(storage(view)->type)) return name;
   return format("(({}*){})", c_type(view->type), name);
@@ -188,6 +196,11 @@ std::string Values::pointer(const Expr& address) {
       !buffer->in_memory() && in_words(buffer) ? 32 : std::max(buffer->type.total_bits(), 8);
   const std::string position = scaled(address, unit);
   return position == "0" ? base(buffer) : format("({} + {})", base(buffer), position);
+}
+
+std::string Values::byte_pointer(const Expr& address) {
+  if (address->buffer->in_memory() || !in_words(address->buffer)) return pointer(address);
+  return format("((u8*){} + {})", base(address->buffer), scaled(address, 8));
 }
 
 std::string Values::get(const Buffer& local, int bits, const std::string& index) {
@@ -297,6 +310,7 @@ std::string Values::operation(const Expr& e, int at_least) {
   }
   if (e->op == Op::Neg) return format("(-{})", print(a, kUnary));
   if (e->op == Op::Not) return format("({}{})", type.is_bool() ? "!" : "~", print(a, kUnary));
+  if (type.lanes != 1) return call(prelude_.use(format("{}_{}", op_name(e->op), type.name())), e->args);
   if (e->op >= Op::FastExp2) return call(prelude_.use(op_name(e->op)), e->args);
   if (type.is_float())
     return call(format("::{}{}", math_name(e->op), type == f64 ? "" : "f"), e->args);

@@ -35,7 +35,10 @@ class Values {
 
   /// Of an element in memory or in registers, typed as the element or as the array.
   std::string pointer(const Expr& address);
+  /// Of any type, and right to the byte even among words.
+  std::string byte_pointer(const Expr& address);
   bool is_float_array(const Expr& address) const;
+  bool shares_memory_in_cluster() const { return shares_memory_in_cluster_; }
   /// The `index`th unit of `bits` from an address in registers, as an unsigned integer.
   std::string get_bits(const Expr& address, int bits, int index);
   std::string set_bits(const Expr& address, int bits, int index, const std::string& value);
@@ -58,6 +61,8 @@ class Values {
   Names names_;
   std::map<const void*, std::string> current_;
   std::set<Buffer> in_words_;
+  std::set<Buffer> exposed_;  ///< Local buffers that foreign code may read as vectors.
+  bool shares_memory_in_cluster_;
 };
 
 }  // namespace tilewright

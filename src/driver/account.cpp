@@ -85,6 +85,8 @@ std::string describe(const Call& call) {
     case AtomicAddVector: return format("atomic add of {} at once", constant(call.args[2]));
     case AtomicAdd:
     case AtomicMax:
+    case AtomicOr:
+    case AtomicSwap:
     case AtomicMin: return "scalar atomic";
     case ShuffleIndex:
     case ShuffleXor:

@@ -110,6 +110,17 @@ Program lower(const Program& program, const std::vector<bool>& failed_guards, co
   return lowered;
 }
 
+void refuse_foreign_code(const Program& lowered, const Target& target) {
+  for (const Launch& kernel : lowered.kernels) {
+    walk(kernel.body, [&](const Stmt& stmt) {
+      if (!is_call(stmt, Intrinsic::Foreign)) return;
+      throw CompileError(stmt.loc(), format("`{}` is CUDA code, which target `{}` cannot run",
+                                            stmt.as<Call>()->text, target.str()))
+          .hint("compile for `cuda`, or write the function as a macro");
+    });
+  }
+}
+
 Printed print_for_gpu(const Program& lowered, const Symbols& symbols, const Target& target) {
   Printed printed{make_plan(lowered, symbols), print_cuda(lowered, target.gpu)};
   for (const auto& [loc, message] : lowered.remarks)
@@ -190,6 +201,7 @@ Variant build_variant(const Program& program, const Symbols& symbols,
   report.lowering_ms = stopwatch.lap_ms();
 
   if (target.simulated) {
+    refuse_foreign_code(lowered, target);
     variant.module = sim::make_module(lowered, symbols, target.gpu.sm);
   } else {
     add_cubin(program, toolchain, variant, dump);

@@ -92,6 +92,11 @@ Expr make_float(Type type, double value) {
 }
 
 Expr make_zero(Type type) {
+  if (type.lanes != 1 && type.total_bits() <= 64) {
+    const Type bits{Type::UInt, static_cast<uint8_t>(type.total_bits())};
+    return make_expr(Op::Reinterpret, type, {make_int(bits, 0)});
+  }
+
   if (!type.is_float()) return make_int(type, 0);
   return make_float(type, decode(type, 0));
 }

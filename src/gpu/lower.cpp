@@ -20,6 +20,8 @@
 #include "passes/simplify.h"
 #include "passes/tile_rewrites.h"
 #include "support/check.h"
+#include "gpu/own_protocols.h"
+#include "passes/given_layouts.h"
 
 namespace tilewright {
 namespace {
@@ -66,6 +68,7 @@ void note_instructions(const Block& body, const Context& context) {
   static constexpr std::pair<Intrinsic, Form> kInstructions[] = {
       {Intrinsic::Mma, Form::Mma},
       {Intrinsic::TmaLoad, Form::TmaLoad},
+      {Intrinsic::TmaMulticast, Form::TmaLoad},
       {Intrinsic::TmaStore, Form::TmaStore},
       {Intrinsic::CopyAsync, Form::AsyncCopy},
       {Intrinsic::LoadMatrix, Form::LoadMatrix},
@@ -97,18 +100,23 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   context.top = entry_of(kernel, of_arguments);
   tidy();
   then("find_roles", find_roles(limit_stages(body, thrift.most_stages, context), context));
+  fit_instructions(kernel, context);
+  context.by_hand |= is_scheduled_by_hand(kernel);
+  then("gather_reducers", gather_reducers(body, context));
   then("forward_epilogues", forward_epilogues(body, context));
   then("fold_clears", fold_clears(body, context));
   then("house_fragments", house_fragments(body, context, layouts));
+  then("adopt_layouts", adopt_layouts(kernel, context, layouts));
   then("isolate_reductions", isolate_reductions(body));
-  then("plan_gemms", plan_gemms(body, context, layouts));
+  then("plan_gemms", plan_gemms(kernel, context, layouts));
   tidy();
 
+  const bool counts_own_groups = counts_copy_groups(body);
   const bool stages_epilogues = thrift.stage_epilogues && context.gpu.is_hopper() &&
                                 context.options.tma && contains<Gemm>(body);
   const bool has_producer =
       wants_producer(body, find_streams(body, Loader::Producer, context), context);
-  order_tiles(kernel, has_producer && contains<Gemm>(body), context);
+  if (!context.fixed_grid) order_tiles(kernel, has_producer && contains<Gemm>(body), context);
   context.top = entry_of(kernel, of_arguments);
   done("order_tiles");
   int64_t spare_registers = -1;
@@ -118,7 +126,7 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
     context.top = entry_of(kernel, of_arguments);
     done("specialize_warps");
   }
-  then("rotate_pipelines", rotate_pipelines(body, context));
+  if (!counts_own_groups) then("rotate_pipelines", rotate_pipelines(body, context));
   then("infer_layouts", infer_layouts(remove_dead_code(body), context, layouts));
   if (options.observe_layouts) options.observe_layouts(kernel, layouts);
   if (spare_registers >= 0) then("overlap_gemms", overlap_gemms(body, context));
@@ -137,7 +145,7 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
 
 Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
                     const LowerOptions& options) {
-  widen_block(tiled, context);
+  if (!context.by_hand) widen_block(tiled, context);
   context.warp = tiled.warp;
   context.threads = tiled.threads;
   context.written = effects(tiled.body).writes;
@@ -189,8 +197,11 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   }
   for (const Requirement& requirement : program.requirements)
     of_arguments.assume(requirement.condition);
-  for (Launch& kernel : lowered.kernels)
+  for (Launch& kernel : lowered.kernels) {
+    context.by_hand = sees_geometry(kernel, program.foreign_source);
+    context.fixed_grid = context.by_hand || kernel.cluster_size() > 1;
     kernel = lower_kernel(kernel, context, of_arguments, options);
+  }
   return lowered;
 }
 

@@ -53,6 +53,8 @@ Block run_strided(const Parallel& loop, const Grain& grain, const Place& place, 
 Block run_dealt(const Parallel& loop, const Grain& grain, const Place& place, Lowering& lowering,
                 const Loc& loc) {
   const auto size = product(loop.extents).as_int();
+  if (!loop.layout && loop.completion == Completion::OwnGroup)
+    return run_strided(loop, grain, place, loc);
   if (!loop.layout && (!size || *size <= 0 || *size > kMostDealt)) {
     lowering.context().choose(loc, Form::StridedLoop);
     return run_strided(loop, grain, place, loc);
@@ -99,6 +101,59 @@ Block store_by_tma(const TmaCopy& copy, const Place& place, Lowering& lowering, 
   return {{If{place.rank() < kWarpSize, in_one_lane(std::move(issue), loc)}, loc}};
 }
 
+Stmt run_by_threads(const Parallel& loop, const Place& place, Lowering& lowering, const Loc& loc) {
+  const Context& context = lowering.context();
+  remark_on_plain_races(loop, context);
+  const Grain grain = grain_of(loop);
+  Block share = context.audits ? run_audit(loop, grain, place, lowering, loc) : Block{};
+  append(share, run_dealt(loop, grain, place, lowering, loc));
+  const bool async =
+      loop.completion == Completion::CopyGroup || loop.completion == Completion::OwnGroup;
+  return {Share{std::move(share), async}, loc};
+}
+
+/// Every block in a multicast expects all the bytes, and the first of them asks for them.
+Block load_by_hand(const Parallel& loop, const TmaCopy& copy, Lowering& lowering, const Loc& loc) {
+  Block block{make_call(Intrinsic::BarrierAddBytes, {loop.barrier, copy.bytes}, loc)};
+  const Block alone = copy.issue(loop.barrier, lowering.tensor_maps(), loc);
+  if (!loop.multicast.defined() || lowering.kernel().cluster_size() == 1) {
+    append(block, alone);
+    return block;
+  }
+  const Expr own = 1 << lowering.kernel().rank_in_cluster();
+  const Stmt together(If{(loop.multicast & (own - 1)) == 0,
+                         copy.issue(loop.barrier, lowering.tensor_maps(), loc, loop.multicast)},
+                      loc);
+  block.emplace_back(If{(loop.multicast & own) != 0, {together}, alone}, loc);
+  return block;
+}
+
+/// A TMA copy that the program waits for by itself. If threads must do it, they finish together, so
+/// that any of them may speak for the rest.
+Block copy_by_hand(const Stmt& stmt, const Place& place, Lowering& lowering) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  const Loc& loc = stmt.loc();
+  const Context& context = lowering.context();
+  const bool loads = loop.completion == Completion::OwnBarrier;
+  const Stmt commit = make_call(Intrinsic::TmaCommit, {}, loc);
+  if (const std::optional<TmaCopy> copy = as_tma_copy(stmt, context, place.facts)) {
+    Block issue = loads ? load_by_hand(loop, *copy, lowering, loc)
+                        : copy->issue({}, lowering.tensor_maps(), loc);
+    if (!loads) issue.push_back(commit);
+    return {{Share{in_one_thread(std::move(issue), place, context, loc)}, loc}};
+  }
+
+  if (context.gpu.is_hopper()) {
+    context.remark(loc,
+                   "threads do this copy, and wait for it: TMA needs one type on both sides, rows "
+                   "that start on 16 bytes, and for a load a tensor that the kernel does not write");
+  }
+  const Stmt sync = make_call(Intrinsic::SyncRole, {}, loc);
+  Block block{sync, run_by_threads(loop, place, lowering, loc), sync};
+  if (!loads && context.gpu.is_hopper()) block.push_back(commit);
+  return block;
+}
+
 }  // namespace
 
 Block run_slots(const Parallel& loop, const Layout& layout, const Expr& first, int64_t count,
@@ -128,6 +183,7 @@ Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
     return {{Share{copy->issue(loop.barrier, lowering.tensor_maps(), loc)}, loc}};
   }
   if (auto staged = store_by_warps(stmt, place, lowering)) return *staged;
+  if (loop.completion > Completion::OwnGroup) return copy_by_hand(stmt, place, lowering);
   if (place.threads.whole(kWarpSize) && context.options.implicit_barriers) {
     const std::optional<TmaCopy> copy = as_tma_copy(stmt, context, place.facts);
     // For a small tile, the fence and the wait cost more than the threads' own stores.
@@ -137,11 +193,7 @@ Block lower_parallel(const Stmt& stmt, const Place& place, Lowering& lowering) {
       return {{Share{store_by_tma(*copy, place, lowering, loc)}, loc}};
     }
   }
-  remark_on_plain_races(loop, context);
-  const Grain grain = grain_of(loop);
-  Block share = context.audits ? run_audit(loop, grain, place, lowering, loc) : Block{};
-  append(share, run_dealt(loop, grain, place, lowering, loc));
-  return {{Share{std::move(share), loop.completion == Completion::CopyGroup}, loc}};
+  return {run_by_threads(loop, place, lowering, loc)};
 }
 
 }  // namespace tilewright

@@ -17,6 +17,23 @@ bool may_meet(const Region& a, const Region& b) {
   return true;
 }
 
+/// `asked_for` is how many threads a barrier over the program's own has, or 0 for all.
+Replacement lower_call(const Call& call, int asked_for, Lowering& lowering, const Loc& loc) {
+  switch (call.intrinsic) {
+    case Intrinsic::GemmWait: return lower_gemm_wait(call, lowering, loc);
+    case Intrinsic::SyncThreads: return Block{make_call(Intrinsic::Barrier, {0, asked_for}, loc)};
+    case Intrinsic::BarrierAny:
+      return Block{make_call(call.intrinsic, {0, asked_for, call.args[2]}, loc, call.result)};
+    case Intrinsic::PinRegisters: {
+      const Buffer& held = call.args[0]->buffer;
+      if (held->in_memory()) return Block{};
+      const Buffer own = held->scope == Scope::Fragment ? lowering.registers(held) : held;
+      return Block{make_call(call.intrinsic, {whole(own).corner, own->bytes() / 4}, loc)};
+    }
+    default: return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Lowering::Lowering(Launch& kernel, const Context& context, const FragmentLayouts& layouts,
@@ -25,6 +42,11 @@ Lowering::Lowering(Launch& kernel, const Context& context, const FragmentLayouts
   std::vector<Region> boxes;
   walk(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) {
     if (place.in_parallel) return;
+    if (stmt.as<Gemm>() != nullptr) {
+      const ThreadRange known = multipliers_.count > 0 ? multipliers_ : place.threads;
+      const int begin = std::min(known.begin, place.threads.begin);
+      multipliers_ = {begin, std::max(known.end(), place.threads.end()) - begin};
+    }
     const Store* store = only_store(stmt);
     const auto box =
         store != nullptr ? as_box(*stmt.as<Parallel>(), store->target, place.facts) : std::nullopt;
@@ -74,7 +96,7 @@ Block Lowering::in_registers(const Block& block) {
 }
 
 Buffer Lowering::staging(Type type, int width_bytes, const Loc& loc) {
-  const int warps = context_.threads / kWarpSize;
+  const int warps = multipliers_.count / kWarpSize;
   Buffer& bytes = staging_[width_bytes];
   if (!bytes) {
     BufferNode node = *make_scratch("staging", u8, Scope::Shared, {warps, 2, 16, width_bytes}, loc);
@@ -90,30 +112,31 @@ Block in_one_lane(Block body, const Loc& loc) {
   return {make_call(Intrinsic::Elect, {}, loc, elected), {If{elected, std::move(body)}, loc}};
 }
 
+Block in_one_thread(Block body, const Place& place, const Context& context, const Loc& loc) {
+  if (!place.threads.whole(kWarpSize)) return {{If{place.rank() == 0, std::move(body)}, loc}};
+  Block elected = in_one_lane(std::move(body), loc);
+  if (place.threads.count == kWarpSize) return elected;
+  return {{If{context.warp == place.threads.begin / kWarpSize, std::move(elected)}, loc}};
+}
+
 void lower_collectives(Launch& kernel, Context& context, const FragmentLayouts& layouts,
                        bool stage_epilogues) {
   Lowering lowering(kernel, context, layouts, stage_epilogues);
   context.stored_once = lowering.stored_once();
   const int asked_for = kernel.threads == context.threads ? 0 : context.threads;
-  Block body = rewrite(context.audits ? audit_indices(kernel.body, context.top) : kernel.body,
-                       context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
-                         const Loc& loc = stmt.loc();
-                         if (stmt.as<Parallel>() != nullptr)
-                           return lower_parallel(stmt, place, lowering);
-                         if (const auto* gemm = stmt.as<Gemm>())
-                           return lower_gemm(*gemm, place, lowering, loc);
-                         if (const auto* reduce = stmt.as<Reduce>())
-                           return lower_reduce(*reduce, place, lowering, loc);
-                         if (is_call(stmt, Intrinsic::GemmWait))
-                           return lower_gemm_wait(*stmt.as<Call>(), lowering, loc);
-                         if (is_call(stmt, Intrinsic::SyncThreads))
-                           return Block{make_call(Intrinsic::Barrier, {0, asked_for}, loc)};
-                         const auto* allocate = stmt.as<Allocate>();
-                         if (allocate == nullptr || allocate->buffer->scope != Scope::Fragment)
-                           return std::nullopt;
-                         if (!layouts.contains(allocate->buffer)) return Block{};
-                         return Block{{Allocate{lowering.registers(allocate->buffer)}, loc}};
-                       });
+  const auto lower = [&](const Stmt& stmt, const Place& place) -> Replacement {
+    const Loc& loc = stmt.loc();
+    if (stmt.as<Parallel>() != nullptr) return lower_parallel(stmt, place, lowering);
+    if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, place, lowering, loc);
+    if (const auto* reduce = stmt.as<Reduce>()) return lower_reduce(*reduce, place, lowering, loc);
+    if (const auto* call = stmt.as<Call>()) return lower_call(*call, asked_for, lowering, loc);
+    const auto* allocate = stmt.as<Allocate>();
+    if (allocate == nullptr || allocate->buffer->scope != Scope::Fragment) return std::nullopt;
+    if (!layouts.contains(allocate->buffer)) return Block{};
+    return Block{{Allocate{lowering.registers(allocate->buffer)}, loc}};
+  };
+  const Block body = rewrite(context.audits ? audit_indices(kernel.body, context.top) : kernel.body,
+                             context.top, lower);
   kernel.body = lowering.in_registers(body);
   // Shared memory must outlive the stores that read it.
   if (lowering.has_staging()) {

@@ -11,6 +11,7 @@ class Lowering {
            bool stage_epilogues);
 
   const Context& context() const { return context_; }
+  const Launch& kernel() const { return kernel_; }
   std::vector<TensorMap>& tensor_maps() { return kernel_.tensor_maps; }
   const Layout& layout(const Buffer& fragment) const { return layouts_.at(storage(fragment)); }
   /// The local buffer that holds a thread's part of a fragment.
@@ -25,7 +26,9 @@ class Lowering {
   bool is_stored_apart(const Buffer& tensor) const { return !entangled_.contains(storage(tensor)); }
   /// Those of them that no loop of the program stores to again.
   std::set<Buffer> stored_once() const;
-  /// Two tiles of 16 rows for each warp. All epilogues use the same memory.
+  /// The least range that holds all the threads that multiply.
+  ThreadRange multipliers() const { return multipliers_; }
+  /// Two tiles of 16 rows for each of their warps. All epilogues use the same memory.
   Buffer staging(Type type, int width_bytes, const Loc& loc);
   bool has_staging() const { return !staging_.empty(); }
 
@@ -36,6 +39,7 @@ class Lowering {
   const Context& context_;
   const FragmentLayouts& layouts_;
   bool stage_epilogues_;
+  ThreadRange multipliers_;
   std::map<Buffer, Buffer> registers_;
   std::set<Buffer> entangled_;
   std::set<Buffer> touched_in_loops_;
@@ -60,6 +64,8 @@ std::optional<Block> move_matrices(const Parallel& loop, const Layout& layout, c
 /// A store of an accumulator to global memory through the staging tiles, if TMA can take it.
 std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Lowering& lowering);
 
+/// Runs `body` in one of the threads at `place`, always the same one.
+Block in_one_thread(Block body, const Place& place, const Context& context, const Loc& loc);
 /// Runs `body` in one lane of the warp.
 Block in_one_lane(Block body, const Loc& loc);
 

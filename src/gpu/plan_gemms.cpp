@@ -65,7 +65,9 @@ class Planner {
                       format("this gemm of {} and {} on {} threads does not use the tensor cores",
                              a.name(), b.name(), place.threads.count));
       context_.choose(loc, Form::ScalarGemm);
-      return {by_scalars(gemm, loc)};
+      Block block = catch_up(gemm, loc);
+      block.push_back(by_scalars(gemm, loc));
+      return block;
     }
     const auto earlier = plans_.find(storage(gemm.c.buffer()));
     const GemmPlan* given = earlier == plans_.end() ? nullptr : &earlier->second;
@@ -81,7 +83,7 @@ class Planner {
           "B in shared memory, and K contiguous unless the type has 16 bits");
     }
 
-    Block before;
+    Block before = wgmma ? Block{} : catch_up(gemm, loc);
     Block after;
     const Gemm original = gemm;
     const Type sum = sum_type(*type, gemm.c.buffer()->type);
@@ -89,6 +91,7 @@ class Planner {
     if (!pin(gemm.c, sum, layout)) {
       const Buffer product = fresh(gemm.c.buffer()->name + "_sum", sum, layout, before, loc);
       context_.choose(loc, Form::SeparateSum);
+      gemm.async = false;
       gemm.c = whole(product);
       gemm.clear = true;
       after.push_back(loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
@@ -105,7 +108,29 @@ class Planner {
 
   const std::map<Buffer, Panels>& panels() const { return panels_; }
 
+  /// A program's wait names no accumulator, so each is pinned where it is next read.
+  Block pin_results(const Block& body) const {
+    if (unawaited_.empty()) return body;
+    return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+      if (stmt.as<Parallel>() == nullptr) return std::nullopt;
+      Block block;
+      const Effects touched = effects({stmt});
+      for (const Buffer& sum : storages({stmt})) {
+        if (unawaited_.contains(sum) && touched.reads.contains(sum))
+          block.push_back(make_call(Intrinsic::PinRegisters, {whole(sum).corner, 0}, stmt.loc()));
+      }
+      block.push_back(stmt);
+      return block;
+    });
+  }
+
  private:
+  /// A gemm that closes no group would upset the program's count of the earlier ones.
+  Block catch_up(const Gemm& gemm, const Loc& loc) const {
+    if (!gemm.async || !context_.gpu.is_hopper()) return {};
+    return {make_call(Intrinsic::GemmWait, {0}, loc)};
+  }
+
   static Stmt by_scalars(const Gemm& gemm, const Loc& loc) {
     return loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
       const Expr k = make_var("k");
@@ -208,11 +233,12 @@ class Planner {
     }
     if (plan.warps_m == 0) return std::nullopt;
     // FP8 sums keep only 14 bits on Hopper, so they must not run on from one gemm to the next.
-    plan.promote = is_fp8(a) && !is_const(gemm.clear, 1);
+    plan.promote = is_fp8(a) && !is_const(gemm.clear, 1) && !gemm.async;
     const int64_t width = gemm.n() / plan.warps_n;
     // ptxas holds each instruction against the registers of the launch, whatever setmaxnreg adds.
     const int room =
-        2 * (Gpu::registers(context_.threads + kWarpgroupSize) - kRegistersBesideWgmma);
+        2 * (Gpu::registers(context_.threads + (context_.by_hand ? 0 : kWarpgroupSize)) -
+ kRegistersBesideWgmma);
     for (plan.n = std::min(plan.promote ? 128 : 256, room);
          width % plan.n != 0 || (a.is_integer() && plan.n > 24 && plan.n % 16 != 0);) {
       plan.n -= 8;
@@ -245,11 +271,13 @@ class Planner {
       panels_[storage(gemm.a.buffer())] = *panels;
     } else {
       gemm.a = a_in_registers(gemm, gemm.a.buffer()->type, block, loc);
+      gemm.async &= block.empty();  // A copy of A would not outlive this statement.
       gemm.transpose_a = false;
     }
     context_.choose(
         loc, gemm.a.buffer()->in_memory() ? Form::WgmmaFromShared : Form::WgmmaFromRegisters);
     if (gemm.plan.promote) context_.choose(loc, Form::PromotedSum);
+    if (gemm.async) unawaited_.insert(storage(gemm.c.buffer()));
     block.emplace_back(std::move(gemm), loc);
     return block;
   }
@@ -296,6 +324,7 @@ class Planner {
   bool prefers_rows_;
   std::map<Buffer, GemmPlan> plans_;  ///< By accumulator.
   std::map<Buffer, Panels> panels_;
+  std::set<Buffer> unawaited_;  ///< The accumulators of the program's asynchronous gemms.
 };
 
 /// The shared buffers whose columns some parallel loop walks with neighbouring threads.
@@ -313,9 +342,41 @@ std::set<Buffer> read_across_rows(const Block& body) {
   return found;
 }
 
+/// The shared buffers whose bytes foreign code sees.
+std::set<Buffer> exposed(const Block& body) {
+  std::set<Buffer> found;
+  walk(body, [&](const Stmt& stmt) {
+    if (!is_call(stmt, Intrinsic::Foreign)) return;
+    for (const Expr& arg : stmt.as<Call>()->args) {
+      if (arg->op == Op::Address) found.insert(storage(arg->buffer));
+    }
+  });
+  return found;
+}
+
+/// Those that the program states. Without any, a gemm's operand is swizzled and the rest are not.
+Panels exposed_panels(const Buffer& tile, const Launch& kernel, const Panels* required) {
+  const auto stated = std::ranges::find(kernel.annotations, tile, &Annotation::buffer);
+  const bool is_operand = any_stmt(kernel.body, [&](const Stmt& stmt) {
+    return stmt.as<Gemm>() != nullptr && effects({stmt}).touches(tile);
+  });
+  const int width = stated != kernel.annotations.end() ? stated->swizzle_bytes
+                                                       : (is_operand ? 128 : 0);
+  const Panels panels = panels_for(*tile, width);
+  if (width != Annotation::kOwnOrder &&
+      (required == nullptr || required->width_bytes == panels.width_bytes)) {
+    return required != nullptr ? *required : panels;
+  }
+  throw CompileError(tile->loc, format("foreign code sees the bytes of `{}`, and they cannot be in "
+                                       "the layout that the program states",
+                                       tile->name))
+      .hint("leave it row-major, or use a swizzled layout that suits its gemms");
+}
+
 }  // namespace
 
-Block plan_gemms(const Block& original, const Context& context, FragmentLayouts& pinned) {
+Block plan_gemms(const Launch& kernel, const Context& context, FragmentLayouts& pinned) {
+  const Block& original = kernel.body;
   Planner planner(original, context, pinned);
   Block body =
       rewrite(original, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
@@ -326,11 +387,18 @@ Block plan_gemms(const Block& original, const Context& context, FragmentLayouts&
   // The tensor cores' layouts put 8 rows in a warp, so with a gemm any tile may be read that way.
   const bool has_gemm = contains<Gemm>(body);
   const std::set<Buffer> transposed = read_across_rows(body);
+  const std::set<Buffer> seen = exposed(body);
+  body = planner.pin_results(body);
   for (const Buffer& buffer : storages(body)) {
-    if (buffer->scope != Scope::Shared || (!has_gemm && !transposed.contains(buffer))) continue;
-    const auto required = planner.panels().find(buffer);
+    if (buffer->scope != Scope::Shared) continue;
+    const auto found = planner.panels().find(buffer);
+    const Panels* required = found != planner.panels().end() ? &found->second : nullptr;
     BufferNode node = *buffer;
-    node.panels = required != planner.panels().end() ? required->second : panels_for(node);
+    if (seen.contains(buffer)) {
+      node.panels = exposed_panels(buffer, kernel, required);
+    } else if (has_gemm || transposed.contains(buffer)) {
+      node.panels = required != nullptr ? *required : panels_for(node);
+    }
     if (node.panels.width_bytes != 0)
       body = replace_storage(body, buffer, std::make_shared<BufferNode>(node));
   }

@@ -9,6 +9,6 @@ namespace tilewright {
 /// and each operand is a fragment or, for wgmma, a box in panels. Their fragments get layouts in
 /// `pinned`. Whatever else a gemm needs becomes parallel loops around it, or in its place.
 /// Also gives panels to the shared buffers that gain from them.
-Block plan_gemms(const Block& body, const Context& context, FragmentLayouts& pinned);
+Block plan_gemms(const Launch& kernel, const Context& context, FragmentLayouts& pinned);
 
 }  // namespace tilewright

@@ -24,7 +24,8 @@ std::optional<Expr> always_stored(const Block& body) {
 
 /// Whether `stmt` is a parallel loop that writes nothing but `buffer`, and reads global memory.
 bool fills_from_global(const Stmt& stmt, const Buffer& buffer) {
-  if (stmt.as<Parallel>() == nullptr) return false;
+  const auto* loop = stmt.as<Parallel>();
+  if (loop == nullptr || loop->given || loop->completion > Completion::Barrier) return false;
   const Effects touched = effects({stmt});
   return touched.writes == std::set{buffer} && !touched.reads.contains(buffer) &&
          std::ranges::any_of(touched.reads,
@@ -195,6 +196,8 @@ Dependence unforeseeable(const For& loop, const Context& context) {
   // With a barrier in it, the loop may be waiting for what other threads write.
   const bool may_wait = !context.options.implicit_barriers || contains<While>(loop.body) ||
                         calls(loop.body, Intrinsic::Barrier) ||
+                        calls(loop.body, Intrinsic::BarrierWait) ||
+                        calls(loop.body, Intrinsic::ClusterWait) ||
                         calls(loop.body, Intrinsic::SyncThreads);
   const std::set<Buffer> written = effects(loop.body).writes;
   return {loop.body, Expr(), [&](const Buffer& buffer) {

@@ -63,7 +63,10 @@ class Rotator {
   }
 
   Replacement rotate(const For& loop, const Loc& loc) {
-    if (loop.stages < 2 || jumps_out(loop.body) || loop.extent->has_load) return std::nullopt;
+    if (loop.stages < 2 || jumps_out(loop.body) || loop.extent->has_load ||
+        calls(loop.body, Intrinsic::AwaitPrevious)) {
+      return std::nullopt;
+    }
     std::set<const StmtNode*> loads;
     std::vector<Versions*> rings;
     for (const Stream& stream : streams_) {

@@ -27,11 +27,26 @@ class Lives {
       if (buffer->scope == Scope::Shared) add(buffer);
     }
     scan(kernel.body);
+    walk(kernel.body, [&](const Stmt& stmt) {
+      if (!outlives_statement(stmt)) return;
+      for (const Buffer& buffer : storages({stmt})) {
+        if (buffer->scope == Scope::Shared) all[positions_.at(buffer)].cover(0, INT32_MAX);
+      }
+    });
   }
 
   std::vector<Life> all;
 
  private:
+  /// Whether only the program knows when the statement is done with its shared memory.
+  bool outlives_statement(const Stmt& stmt) const {
+    const auto* call = stmt.as<Call>();
+    if (call == nullptr) return false;
+    const Intrinsic kind = call->intrinsic;
+    return kind == Intrinsic::Foreign || kind == Intrinsic::RemoteLoad ||
+           kind == Intrinsic::RemoteStore || (context_.by_hand && info(kind).async_proxy);
+  }
+
   void add(const Buffer& buffer) {
     const bool is_ordered =
         buffer->ordering == Ordering::Always ||

@@ -298,7 +298,7 @@ Budget plan_registers(int consumers, bool has_copiers, int64_t needed, int at_la
 }  // namespace
 
 bool wants_producer(const Block& body, const std::vector<Stream>& streams, const Context& context) {
-  if (!context.gpu.is_hopper() || !context.options.warp_specialize ||
+  if (!context.gpu.is_hopper() || !context.options.warp_specialize || context.by_hand ||
       context.threads % kWarpSize != 0 || context.threads + kWarpgroupSize > kMaxThreads ||
       calls(body, Intrinsic::Exit)) {
     return false;
@@ -360,6 +360,7 @@ int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int
   append(consumer, splitter.consume(kernel.body));
 
   Block producer;
+  if (kernel.dependent) producer.push_back(make_call(Intrinsic::AwaitPrevious, {}, loc));
   if (has_tma) {
     const Expr elected = make_var("elected", boolean);
     append(by_tma, splitter.produce(kernel.body, true));

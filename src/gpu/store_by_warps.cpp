@@ -26,9 +26,11 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   const Parallel& loop = *stmt.as<Parallel>();
   const Store* store = only_store(stmt);
   const Context& context = lowering.context();
+  const bool by_hand = loop.completion == Completion::StoreGroup;
   if (store == nullptr || !lowering.stages_epilogues() || !loop.allow_tma || !loop.layout ||
       !place.threads.whole(kWarpSize) || store->target->buffer->scope != Scope::Global ||
-      !lowering.is_stored_apart(store->target->buffer) ||
+      !(by_hand || lowering.is_stored_apart(store->target->buffer)) ||
+      !lowering.multipliers().contains(place.threads) ||
       !std::ranges::equal(loop.extents, to_exprs(loop.layout->shape), same)) {
     return std::nullopt;
   }
@@ -55,14 +57,15 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   const Expr panel = make_var("panel");
   const Expr side = panel % 2;
   Parallel packing = loop;
+  const int first_warp = lowering.multipliers().begin / kWarpSize;
   const Expr target = make_address(
-      staging, {place.thread / kWarpSize, side, loop.vars[0] % 16, loop.vars[1] % columns});
+      staging, {place.thread / kWarpSize - first_warp, side, loop.vars[0] % 16, loop.vars[1] % columns});
   packing.body = {{Store{target, store->value}, loc}};
 
   const Expr warp_start = (context.warp - place.threads.begin / kWarpSize) * kWarpSize;
   const Expr corner = box->at(axes, layout.coordinates(warp_start, panel * slots));
   std::vector<Expr> args{intern(*map, lowering.tensor_maps()),
-                         unswizzled(make_address(staging, {context.warp, side, 0, 0}))};
+                         unswizzled(make_address(staging, {context.warp - first_warp, side, 0, 0}))};
   for (const Expr& coordinate : tma_coordinates(corner)) args.push_back(coordinate);
 
   const Stmt sync = make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc);
@@ -74,13 +77,15 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   inner.facts.add_range(panel, panels);
   append(trip, run_slots(packing, layout, panel * slots, slots, inner, lowering, loc));
   append(trip, {make_call(Intrinsic::FenceProxy, {}, loc), sync});
-  append(trip, in_one_lane({make_call(Intrinsic::TmaStore, std::move(args), loc),
-                            make_call(Intrinsic::TmaCommit, {}, loc)},
-                           loc));
+  const Call issue{.intrinsic = Intrinsic::TmaStore,
+                   .args = std::move(args),
+                   .eviction = loop.eviction,
+                   .by_hand = by_hand};
+  append(trip, in_one_lane({{issue, loc}, make_call(Intrinsic::TmaCommit, {}, loc)}, loc));
 
   Block body{{For{panel, panels, std::move(trip), LoopKind::Unrolled}, loc}};
   // A later trip of the program's own loop may store to the same place.
-  if (place.loops > 0) body.push_back(make_call(Intrinsic::TmaWait, {0}, loc));
+  if (place.loops > 0 && !by_hand) body.push_back(make_call(Intrinsic::TmaWait, {0}, loc));
   return Block{{Share{{{If{place.rank() < layout.thread_count(), std::move(body)}, loc}}}, loc}};
 }
 

@@ -89,13 +89,17 @@ std::vector<Expr> tma_coordinates(const Expr& address) {
   return coordinates;
 }
 
-Block TmaCopy::issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc) const {
+Block TmaCopy::issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc, const Expr& ranks) const {
   std::vector<Expr> args{intern(map, maps), unswizzled(shared)};
   if (!stores) args.push_back(barrier);
+  if (ranks.defined()) args.push_back(ranks);
   for (const Expr& coordinate : tma_coordinates(global)) args.push_back(coordinate);
-  const Stmt one =
-      make_call(stores ? Intrinsic::TmaStore : Intrinsic::TmaLoad, std::move(args), loc);
-  return serial_nest(vars, extents, {one}, LoopKind::Unrolled, loc);
+  const Intrinsic load = ranks.defined() ? Intrinsic::TmaMulticast : Intrinsic::TmaLoad;
+  const Call one{.intrinsic = stores ? Intrinsic::TmaStore : load,
+                 .args = std::move(args),
+                 .eviction = eviction,
+                 .by_hand = by_hand};
+  return serial_nest(vars, extents, {{one, loc}}, LoopKind::Unrolled, loc);
 }
 
 std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, const Facts& facts) {
@@ -103,6 +107,7 @@ std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, con
   if (store == nullptr || store->value->op != Op::Load || !stmt.as<Parallel>()->allow_tma)
     return std::nullopt;
   const bool stores = store->target->buffer->scope == Scope::Global;
+  if (stmt.as<Parallel>()->given) return std::nullopt;
   const auto global = as_box(*stmt.as<Parallel>(), stores ? store->target : store->value, facts);
   const auto shared = as_box(*stmt.as<Parallel>(), stores ? store->value : store->target, facts);
   if (!global || !shared || global->buffer()->scope != Scope::Global ||
@@ -136,7 +141,10 @@ std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, con
   const int64_t rows = has_rows ? box_side(constant(shared->extents[tile->rank() - 2]), 8) : 1;
   if (rows == 0) return std::nullopt;
 
-  TmaCopy copy{.stores = stores, .bytes = constant(product(shared->extents)) * element_bytes};
+  TmaCopy copy{.stores = stores,
+               .bytes = constant(product(shared->extents)) * element_bytes,
+               .eviction = stmt.as<Parallel>()->eviction,
+               .by_hand = stmt.as<Parallel>()->completion > Completion::Barrier};
   Facts known = facts;
   std::vector<Expr> steps;
   for (size_t i = 0; i < count; ++i) {

@@ -28,9 +28,13 @@ struct TmaCopy {
   Expr global;  ///< The corners of one box.
   Expr shared;
   int64_t bytes;
+  Eviction eviction;
+  bool by_hand;
 
-  /// The instructions, for one thread. A load signals `barrier`.
-  Block issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc) const;
+  /// The instructions, for one thread. A load signals `barrier`, and if `ranks` is defined goes
+  /// to all those blocks.
+  Block issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc,
+              const Expr& ranks = {}) const;
 };
 std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, const Facts& facts);
 

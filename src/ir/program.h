@@ -16,6 +16,7 @@ struct Parameter {
   bool output = false;  ///< The call allocates and returns it.
   bool read = false;
   bool written = false;  ///< A tensor that is neither read nor written may be absent.
+  bool is_pointer = false;  ///< A scalar that is an address, for which a tensor may be given.
   Loc loc = Loc::unknown();
 };
 

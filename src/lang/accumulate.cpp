@@ -5,6 +5,7 @@
 #include "lang/rules.h"
 #include "support/check.h"
 #include "support/integers.h"
+#include <utility>
 
 namespace tilewright {
 
@@ -26,17 +27,35 @@ Buffer Builder::allocate_reducer(std::string name, Type type, std::vector<Expr> 
   return reducer;
 }
 
+Builder::Reducer& Builder::as_reducer(const Buffer& buffer, const Loc& loc) {
+  const auto found = reducers_.find(buffer);
+  if (found != reducers_.end()) return found->second;
+  throw CompileError(loc, format("`{}` was not allocated as a reducer", buffer->name));
+}
+
+void Builder::start_reducer(const Buffer& reducer, const Expr& start, const Loc& loc) {
+  const Reduce op{{}, reducer, 0, as_reducer(reducer, loc).kind};
+  fill(reducer, start.defined() ? start : op.identity(), loc);
+}
+
+void Builder::update_reducer(const Expr& element, const Expr& value, const Loc& loc) {
+  for (const auto& [whole, reducer] : reducers_) {
+    if (reducer.partial != element->buffer) continue;
+    const Reduce op{{}, whole, 0, reducer.kind};
+    return store(element, op.combine(element, op.term(value)), loc);
+  }
+  throw CompileError(loc, format("`{}` is not a reducer that is filled", element->buffer->name));
+}
+
 void Builder::finalize(const Buffer& reducer, const Loc& loc) {
   check_collective("the end of a reducer", loc);
-  const auto found = reducers_.find(reducer);
-  if (found == reducers_.end())
-    throw CompileError(loc, format("`{}` was not allocated as a reducer", reducer->name));
-  if (!std::exchange(found->second.is_filled, false)) {
+  Reducer& state = as_reducer(reducer, loc);
+  if (!std::exchange(state.is_filled, false)) {
     throw CompileError(loc, format("the reducer `{}` has not been filled", reducer->name))
         .hint("clear or fill it before each round of updates");
   }
   check_visible(whole(reducer).corner, loc);
-  emit({Reduce{found->second.partial, reducer, 0, found->second.kind, false}, loc});
+  emit({Reduce{state.partial, reducer, 0, state.kind, false}, loc});
 }
 
 /// Each line is cut into runs. A thread scans each run, another the runs' totals, and then every

@@ -366,7 +366,6 @@ Buffer Builder::allocate(std::string name, Type type, Scope scope, std::vector<E
   return buffer;
 }
 
-/// Sees through the names that were bound to pure integers.
 Expr Builder::resolve(const Expr& e) const {
   return simplify(rewrite(e, [&](const Expr& node) {
     const auto found = pure_values_.find(node.get());

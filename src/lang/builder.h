@@ -84,6 +84,7 @@ class Builder {
   // The signature, in order of declaration.
   void add_tensor(const Buffer& tensor, bool output = false);
   Expr add_scalar(std::string name, Type type, const Loc& loc);
+  Expr add_pointer(std::string name, const Loc& loc);
   Buffer add_workspace(std::string name, Type type, std::vector<Expr> shape, bool cleared,
                        const Loc& loc);
   /// CUDA C++ for `call_foreign`. A text that is added twice counts once.
@@ -138,6 +139,8 @@ class Builder {
 
   /// Evaluates `value` here, once. Constants, and arithmetic outside a kernel, stay as they are.
   Expr bind(std::string name, const Expr& value, const Loc& loc);
+  /// Sees through the names that were bound to pure integers.
+  Expr resolve(const Expr& e) const;
   /// A load. An index that is provably negative counts from the end.
   Expr element(const Buffer& buffer, std::vector<Expr> index, const Loc& loc) const;
   Region region(const Buffer& buffer, const std::vector<Subscript>& index, const Loc& loc) const;
@@ -159,6 +162,10 @@ class Builder {
             const Loc& loc);
   void reduce(Reduction kind, const Operand& source, const Operand& result,
               const ReduceFlags& flags, const Loc& loc);
+  /// Fills a reducer with `start`, or if that is undefined, with what changes no result.
+  void start_reducer(const Buffer& reducer, const Expr& start, const Loc& loc);
+  /// `element` is one of a filled reducer's.
+  void update_reducer(const Expr& element, const Expr& value, const Loc& loc);
   void finalize(const Buffer& reducer, const Loc& loc);
   /// Each element of `result` combines those of `source` up to its own, along `axis`.
   void scan(Reduction kind, const Operand& source, const Operand& result, int axis, bool reverse,
@@ -185,6 +192,8 @@ class Builder {
   /// One of the intrinsics that experts write, with the operands that it lists. An element stands
   /// for its address. Gives the result, if there is one.
   Expr instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Loc& loc);
+  /// Grows or shrinks, as the registers that a thread of this launch starts with require.
+  void set_register_budget(int registers, const Loc& loc);
   /// One thread's cp.async of `count` elements. Where `condition` fails it writes zeros.
   void copy_async(const Expr& to, const Expr& from, int64_t count, const Expr& condition,
                   const Loc& loc);
@@ -236,13 +245,13 @@ class Builder {
   void close_kernel(Block body);
   Block follow_pointers(const Block& body) const;
   Expr mbarrier(const Expr& element, const Loc& loc) const;
+  Reducer& as_reducer(const Buffer& buffer, const Loc& loc);
   Buffer scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
                  const Loc& loc);
   std::optional<Expr> call_builtin(std::string_view name, const std::vector<Expr>& args,
                                    const Loc& loc);
   void check_collective(std::string_view what, const Loc& loc) const;
   bool in_parallel() const;
-  Expr resolve(const Expr& e) const;
   Expr settle(const Expr& e, const Loc& loc);
   Expr host_value(std::string_view what, const Expr& e, const Loc& loc) const;
   Expr resolve_index(const Buffer& buffer, int dimension, const Expr& index, const Loc& loc) const;

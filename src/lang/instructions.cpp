@@ -5,6 +5,7 @@
 #include "lang/rules.h"
 #include "support/check.h"
 #include "tilewright/math.h"
+#include "expr/facts.h"
 
 namespace tilewright {
 namespace {
@@ -27,7 +28,7 @@ Expr counted(std::string_view what, const Expr& value, int64_t least, int64_t mo
 
 /// The same place in a view of 32-bit words, of which `count` must follow.
 Expr run_of_words(const Expr& element, int64_t count, const Loc& loc) {
-  const Buffer& local = element_in(Scope::Local, element, loc)->buffer;
+  const Buffer local = element_in(Scope::Local, element, loc)->buffer;
   const int bits = local->type.total_bits();
   const Expr first = simplify(flatten(indices(element), local->shape) * bits / 32);
   if (local->bytes() % 4 != 0 || first.as_int().value_or(0) + count > local->bytes() / 4) {
@@ -133,6 +134,13 @@ Expr Builder::instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Lo
   if (result) return emit_call(intrinsic, std::move(operands), *result, loc);
   emit(make_call(intrinsic, std::move(operands), loc));
   return {};
+}
+
+void Builder::set_register_budget(int registers, const Loc& loc) {
+  constexpr int kRegisterFile = 65536;
+  const Launch& k = kernel("a register budget", loc);
+  const bool grows = registers > kRegisterFile / (k.threads * std::max(k.min_blocks, 1)) / 8 * 8;
+  instruct(grows ? Intrinsic::GrowRegisters : Intrinsic::ShrinkRegisters, {registers}, loc);
 }
 
 void Builder::copy_async(const Expr& to, const Expr& from, int64_t count, const Expr& condition,

@@ -2,6 +2,7 @@
 
 #include "ir/print.h"
 #include "lang/builder.h"
+#include "lang/recording.h"
 
 namespace tilewright {
 inline namespace language {
@@ -38,22 +39,10 @@ Recording& recording(const Loc& loc) {
   return *innermost;
 }
 
-Builder& builder(const Loc& loc) { return recording(loc).resume(loc); }
-
 void stop_recording(const Recording* which) {
   Recording** link = &innermost;
   while (*link != nullptr && *link != which) link = &(*link)->outer;
   if (*link != nullptr) *link = which->outer;
-}
-
-const Expr& checked(const Expr& value, const Loc& loc) {
-  if (!value.defined()) throw CompileError(loc, "an expression has no value");
-  return value;
-}
-
-std::vector<Expr> checked(std::vector<Expr> values, const Loc& loc) {
-  for (const Expr& value : values) checked(value, loc);
-  return values;
 }
 
 Tile allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape, const Loc& loc) {
@@ -98,6 +87,18 @@ Operand locate(const Buffer& buffer, const std::vector<Index>& index, const Loc&
 
 }  // namespace
 
+Builder& builder(const Loc& loc) { return recording(loc).resume(loc); }
+
+const Expr& checked(const Expr& value, const Loc& loc) {
+  if (!value.defined()) throw CompileError(loc, "an expression has no value");
+  return value;
+}
+
+std::vector<Expr> checked(std::vector<Expr> values, const Loc& loc) {
+  for (const Expr& value : values) checked(value, loc);
+  return values;
+}
+
 // Buffers
 
 void Element::operator=(const Expr& value) const {
@@ -130,6 +131,14 @@ Tile fragment(std::string name, Type type, std::vector<Expr> shape, const Loc& l
 
 Tile local(std::string name, Type type, std::vector<Expr> shape, const Loc& loc) {
   return allocate(std::move(name), type, Scope::Local, std::move(shape), loc);
+}
+
+Tensor tensor_at(std::string name, const Expr& address, Type type, std::vector<Expr> shape,
+                 std::vector<Expr> strides, const Loc& loc) {
+  const Buffer tensor = builder(loc).tensor_at(checked(address, loc), type, checked(std::move(shape), loc),
+                                               checked(std::move(strides), loc), loc);
+  suggest_name(tensor, name);
+  return Tensor(tensor);
 }
 
 Element var(std::string name, Type type, const Expr& initial, const Loc& loc) {
@@ -175,6 +184,10 @@ Expr KernelBuilder::scalar(std::string name, Type type, const Loc& loc) {
   return recording_->resume(loc).add_scalar(std::move(name), type, loc);
 }
 
+Expr KernelBuilder::pointer(std::string name, const Loc& loc) {
+  return recording_->resume(loc).add_pointer(std::move(name), loc);
+}
+
 Tensor KernelBuilder::workspace(std::string name, Type type, std::vector<Expr> shape,
                                 const Loc& loc) {
   return Tensor(recording_->resume(loc).add_workspace(std::move(name), type,
@@ -212,8 +225,12 @@ void OpenScope::close() {
   }
 }
 
-std::vector<Expr> detail::open_grid(std::vector<Expr> extents, int threads, const Loc& loc) {
-  return builder(loc).open_kernel(checked(std::move(extents), loc), {threads}, loc);
+std::vector<Expr> detail::open_grid(std::vector<Expr> extents, const GridOptions& options, const Loc& loc) {
+  Builder& open = builder(loc);
+  std::vector<Expr> block = open.open_kernel(checked(std::move(extents), loc), {options.threads}, loc);
+  open.set_cluster({options.cluster.begin(), options.cluster.end()}, loc);
+  open.set_min_blocks(options.min_blocks, loc);
+  return block;
 }
 
 std::vector<Expr> detail::open_parallel(std::vector<Expr> extents, const Loc& loc) {
@@ -278,7 +295,7 @@ void transpose(const Part& from, const Part& to, const Loc& loc) {
 void gemm(const Part& a, const Part& b, const Part& c, const GemmOptions& options, const Loc& loc) {
   constexpr std::array kPolicies{WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol};
   const GemmFlags flags{options.transpose_a, options.transpose_b, checked(options.clear, loc),
-                        kPolicies.at(options.warps)};
+                        kPolicies.at(options.warps), options.async};
   builder(loc).gemm(a.operand(), b.operand(), c.operand(), flags, loc);
 }
 
@@ -297,6 +314,22 @@ void reduce_min(const Part& from, const Part& to, ReduceOptions options, const L
 void reduce_absmax(const Part& from, const Part& to, ReduceOptions options, const Loc& loc) {
   reduce(Reduction::AbsMax, from, to, options, loc);
 }
+
+void cumsum(const Part& from, const Part& to, ScanOptions options, const Loc& loc) {
+  builder(loc).scan(Reduction::Sum, from.operand(), to.operand(), options.axis, options.reverse, loc);
+}
+
+void cummax(const Part& from, const Part& to, ScanOptions options, const Loc& loc) {
+  builder(loc).scan(Reduction::Max, from.operand(), to.operand(), options.axis, options.reverse, loc);
+}
+
+Tile reducer(std::string name, Type type, std::vector<Expr> shape, Combine by, const Loc& loc) {
+  constexpr std::array kKinds{Reduction::Sum, Reduction::Max, Reduction::Min};
+  return Tile(builder(loc).allocate_reducer(std::move(name), type, checked(std::move(shape), loc),
+                                            kKinds.at(static_cast<size_t>(by)), loc));
+}
+
+void finalize(const Tile& reducer, const Loc& loc) { builder(loc).finalize(reducer.buffer(), loc); }
 
 Expr atomic_add(const Element& target, const Expr& value, const Loc& loc) {
   return atomic(Intrinsic::AtomicAdd, target, value, loc);
@@ -323,6 +356,7 @@ void sync_threads(int id, int threads, const Loc& loc) {
   builder(loc).sync_threads(id, threads, loc);
 }
 void sync_warp(const Loc& loc) { builder(loc).sync_warp(-1, loc); }
+void sync_grid(const Loc& loc) { builder(loc).sync_grid(loc); }
 void exit_thread(const Loc& loc) { builder(loc).exit_thread(loc); }
 
 Expr shuffle(const Expr& value, const Expr& lane, const Loc& loc) {

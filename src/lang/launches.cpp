@@ -4,6 +4,8 @@
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
+#include <algorithm>
+#include <utility>
 
 namespace tilewright {
 namespace {

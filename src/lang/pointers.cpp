@@ -22,6 +22,12 @@ Buffer addressed(const BufferNode& tensor, const Buffer& base) {
 
 }  // namespace
 
+Expr Builder::add_pointer(std::string name, const Loc& loc) {
+  Expr address = add_scalar(std::move(name), i64, loc);
+  program_.parameters.back().is_pointer = true;
+  return address;
+}
+
 Buffer Builder::tensor_at(const Expr& address, Type type, std::vector<Expr> shape,
                           std::vector<Expr> strides, const Loc& loc) {
   if (address.type() != i64 && address.type() != u64) {

@@ -37,19 +37,27 @@ Expr guard_loads(const Expr& e, const Facts& facts) {
               {facts.simplify(in_bounds(result)), result, make_zero(e.type())});
 }
 
-Block guard_atomic(const Call& atomic, const Expr& inside, const Loc& loc) {
-  if (!atomic.result.defined()) return {{If{inside, {{atomic, loc}}}, loc}};
-  const Type type = atomic.result.type();
+/// Whether the statement does nothing if it names an element outside a tensor.
+bool is_skipped_outside(const Stmt& stmt) {
+  const auto* call = stmt.as<Call>();
+  if (call == nullptr) return stmt.as<Store>() != nullptr;
+  return info(call->intrinsic).operands == "avc" || call->intrinsic == Intrinsic::Prefetch ||
+         (call->intrinsic == Intrinsic::Foreign && !call->result.defined());
+}
+
+Block guard_call(const Call& call, const Expr& inside, const Loc& loc) {
+  if (!call.result.defined()) return {{If{inside, {{call, loc}}}, loc}};
+  const Type type = call.result.type();
   const Buffer old = make_scratch("old", type, Scope::Local, {1}, loc);
   const Expr held = make_load(old, {0, 0});
-  Call inner = atomic;
+  Call inner = call;
   inner.result = make_var("old", type);
   return {{Allocate{old}, loc},
           {If{inside,
               {{inner, loc}, make_store(held, inner.result, loc)},
               {make_store(held, make_zero(type), loc)}},
            loc},
-          {Let{atomic.result, held}, loc}};
+          {Let{call.result, held}, loc}};
 }
 
 }  // namespace
@@ -76,16 +84,15 @@ Expr in_bounds(const Expr& access) {
 Block guard_accesses(const Block& body, const Place& start) {
   return rewrite(body, start, [](const Stmt& old, const Place& place) -> Replacement {
     const Stmt stmt = map_exprs(old, [&](const Expr& e) { return guard_loads(e, place.facts); });
-    const auto* store = stmt.as<Store>();
-    const auto* call = stmt.as<Call>();
-    const bool is_atomic = call != nullptr && call->intrinsic >= Intrinsic::AtomicAdd &&
-                           call->intrinsic <= Intrinsic::AtomicMin;
-    const Expr target = store != nullptr ? store->target : (is_atomic ? call->args[0] : Expr());
-    const Expr inside =
-        target.defined() && is_global(target) ? place.facts.simplify(in_bounds(target)) : true;
+    if (!is_skipped_outside(stmt)) return Block{stmt};
+    Expr inside = true;
+    for_each_expr(stmt, [&](const Expr& e) {
+      if (e->op == Op::Address && is_global(e)) inside = inside && in_bounds(e);
+    });
+    inside = place.facts.simplify(inside);
     if (is_const(inside, 1)) return Block{stmt};
-    return is_atomic ? guard_atomic(*call, inside, stmt.loc())
-                     : Block{{If{inside, {stmt}}, stmt.loc()}};
+    return stmt.as<Call>() != nullptr ? guard_call(*stmt.as<Call>(), inside, stmt.loc())
+                                      : Block{{If{inside, {stmt}}, stmt.loc()}};
   });
 }
 

@@ -106,7 +106,7 @@ class Auditor {
   Auditor(const Parallel& loop, int number, const std::set<const void*>& inner)
       : loop_(loop),
         number_(number),
-        contested_(contested(loop, inner)),
+        contested_(loop.given ? std::vector<Buffer>() : contested(loop, inner)),
         unknown_(loop.body, Expr(), [&, written = effects(loop.body).writes](const Buffer& buffer) {
           return written.contains(buffer) && !inner.contains(buffer.get());
         }) {}
@@ -189,6 +189,10 @@ class Auditor {
 
 }  // namespace
 
+bool iterations_may_meet(const Parallel& loop) {
+  return !contested(loop, bound_in(loop.body)).empty();
+}
+
 Block audit_loop(const Parallel& loop, int number, const Facts& facts) {
   Place place{facts};
   for (size_t i = 0; i < loop.vars.size(); ++i)
@@ -223,6 +227,7 @@ Block audit_indices(const Block& body, const Place& start) {
 }
 
 void remark_on_plain_races(const Parallel& loop, const Context& context) {
+  if (loop.given) return;
   std::vector<Expr> stored;
   for (const Stmt& stmt : loop.body) {
     if (jumps_out({stmt})) return;

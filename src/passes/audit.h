@@ -7,6 +7,9 @@
 
 namespace tilewright {
 
+/// Whether two iterations might touch one element, and one of them write it.
+bool iterations_may_meet(const Parallel& loop);
+
 /// A body for the loop that makes a `ClaimElement` for each access by which iterations might meet,
 /// and checks the indices of fragments. An access is left out if its index or its condition needs
 /// something that the loop itself writes.

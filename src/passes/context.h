@@ -21,6 +21,9 @@ struct Context {
   std::set<Buffer> written;      ///< The storages that this kernel stores to.
   std::set<Buffer> stored_once;  ///< Tensors of which no block touches an element twice.
   bool audits = false;           ///< See `LowerOptions`.
+  /// The kernel counts on its own threads and barriers being the only ones, so it gets no producer.
+  bool by_hand = false;
+  bool fixed_grid = false;  ///< Each block must do the work that its own index names.
   std::vector<Remark>* remarks = nullptr;
   std::vector<Choice>* choices = nullptr;
 

@@ -59,7 +59,8 @@ void Dependence::scan(const Block& block, int depth, bool in_parallel) {
       // A collective operation leaves one value in each element of a fragment, whoever reads it.
       const bool is_private =
           target->scope == Scope::Local ||
-          (target->scope == Scope::Fragment && !in_parallel && !is_collective(stmt));
+          (target->scope == Scope::Fragment && !in_parallel && !is_collective(stmt) &&
+ !lends_registers(stmt));
       if (!access.writes || !is_private) return;
       const auto* store = stmt.as<Store>();
       if (store == nullptr || depth > depths_[target.get()] || of(store->value) ||

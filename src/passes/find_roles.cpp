@@ -54,7 +54,9 @@ class RoleFinder {
     const auto* branch = stmt.as<If>();
     if (branch == nullptr || !uses(branch->condition, thread_)) return std::nullopt;
     const bool collective = any_stmt({stmt}, is_collective);
-    if (!collective && !uses_shared({stmt})) return std::nullopt;
+    const bool sets_budget =
+        calls({stmt}, Intrinsic::GrowRegisters) || calls({stmt}, Intrinsic::ShrinkRegisters);
+    if (!collective && !sets_budget && !uses_shared({stmt})) return std::nullopt;
 
     Expr on_thread = true;
     Expr rest = true;
@@ -62,6 +64,10 @@ class RoleFinder {
     if (collective && !is_const(rest, 1) && !rest->has_load) {
       const Stmt inner(If{on_thread, branch->then_body, branch->else_body}, stmt.loc());
       return run({{If{rest, {inner}, branch->else_body}, stmt.loc()}}, threads);
+    }
+    if (collective && rest->has_load && !on_thread->has_load && branch->else_body.empty()) {
+      const Stmt inner(If{rest, branch->then_body}, stmt.loc());
+      return run({{If{on_thread, {inner}}, stmt.loc()}}, threads);
     }
     const auto taken = tabulate(branch->condition, {{thread_, threads.count, threads.begin}});
     if (!taken) {

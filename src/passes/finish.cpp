@@ -91,7 +91,8 @@ void collect_arguments(Launch& kernel) {
     for_each_expr(stmt, [&](const Expr& e) {
       for_each_node(e, [&](const Expr& node) {
         if (node->op == Op::Var && known.insert(node.get()).second) kernel.scalars.push_back(node);
-        if (!is_access(node) || node->buffer->scope != Scope::Global) return;
+        if (!is_access(node) || node->buffer->scope != Scope::Global || node->buffer->is_addressed)
+ return;
         if (known.insert(storage(node->buffer).get()).second)
           kernel.tensors.push_back(storage(node->buffer));
       });

@@ -43,6 +43,7 @@ struct Usage {
   bool by_single_threads = false;
   bool stored_by_thread_index = false;  ///< As in `f[thread] = ...`.
   bool read_collectively = false;
+  bool is_lent_out = false;  ///< A foreign function takes its registers.
   std::string obstacle;  ///< Why it cannot live in registers.
 
   /// The range that all the others contain, if there is one.
@@ -65,7 +66,9 @@ std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
       if (std::ranges::find(usage.ranges, place.threads) == usage.ranges.end()) {
         usage.ranges.push_back(place.threads);
       }
-      usage.by_single_threads |= !is_collective(stmt);
+      const bool is_lent = lends_registers(stmt) && access.element->op == Op::Address;
+      usage.is_lent_out |= is_lent && is_call(stmt, Intrinsic::Foreign);
+      usage.by_single_threads |= !is_collective(stmt) && !is_lent;
       usage.stored_by_thread_index |=
           !is_collective(stmt) && access.writes && uses(access.element, top.thread);
       usage.read_collectively |= is_collective(stmt) && access.reads;
@@ -155,6 +158,11 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
                          format("each thread stores its own values in the fragment `{}`, and {}",
                                 fragment->name, usage.obstacle))
           .hint("allocate it as a local buffer");
+    }
+    if (!usage.obstacle.empty() && usage.is_lent_out) {
+      throw CompileError(fragment->loc,
+                         format("a foreign function takes the registers of `{}`, but {}",
+                                fragment->name, usage.obstacle));
     }
     if (!usage.obstacle.empty()) {
       context.remark(fragment->loc, format("`{}` is kept in shared memory, because {}",

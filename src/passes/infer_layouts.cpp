@@ -60,6 +60,9 @@ class Inference {
       enqueue(site);
     }
     while (!undecided_.empty()) decide(*undecided_.extract(undecided_.begin()).mapped());
+    // No loop touches these, so any layout will do.
+    for (const auto& [fragment, threads] : lent_)
+      layouts_.try_emplace(fragment, deal_layout({fragment->elements()}, threads, 4, 0, true));
   }
 
   /// Gives a loop its layout, and passes through shared memory the fragments that do not fit it.
@@ -81,6 +84,17 @@ class Inference {
     if (const auto* reduce = stmt.as<Reduce>()) {
       sites_.back().feeds = reduce;
       unreduced_.insert(reduce->result);
+    }
+    if (lends_registers(stmt) && !place.in_parallel) {
+      for (const Buffer& buffer : storages({stmt})) {
+        if (buffer->scope != Scope::Fragment) continue;
+        lent_[buffer] = place.threads.count;
+        if (layouts_.contains(buffer) || !is_call(stmt, Intrinsic::Foreign)) continue;
+        context_.remark(stmt.loc(),
+                        format("this function sees the registers of `{}` in an order that the "
+                               "compiler chooses: give it a layout if that matters",
+                               buffer->name));
+      }
     }
     if (stmt.as<Parallel>() == nullptr) return;
     Site site{stmt, place.threads.count};
@@ -115,7 +129,7 @@ class Inference {
   void enqueue(Site& site) {
     const bool ready = std::ranges::none_of(
         site.uses, [&](const Use& use) { return unreduced_.contains(use.fragment()); });
-    site.rank = {ready, can_follow(site), site.size, site.feeds != nullptr, sites_.data() - &site};
+    site.rank = {ready, site.loop().layout || can_follow(site), site.size, site.feeds != nullptr, sites_.data() - &site};
     undecided_[site.rank] = &site;
   }
 
@@ -193,6 +207,10 @@ class Inference {
         site.layout = layout;
       }
     };
+    if (site.loop().layout) {
+      site.layout = *site.loop().layout;
+      least = 0;
+    }
     for (const Use& use : site.uses) {
       const auto known = layouts_.find(use.fragment());
       if (least > 0 && known != layouts_.end())
@@ -276,6 +294,7 @@ class Inference {
   std::map<Buffer, std::vector<Site*>> users_;
   std::map<Site::Rank, Site*, std::greater<>> undecided_;
   std::set<Buffer> unreduced_;
+  std::map<Buffer, int> lent_;  ///< With the number of threads that hold each.
 };
 
 }  // namespace

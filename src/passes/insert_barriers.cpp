@@ -60,6 +60,14 @@ bool conflict(const Touch& a, const Touch& b) {
 
 bool are_apart(ThreadRange a, ThreadRange b) { return a.end() <= b.begin || b.end() <= a.begin; }
 
+bool is_in_one_warp(ThreadRange threads) {
+  return threads.begin / kWarpSize == (threads.end() - 1) / kWarpSize;
+}
+
+int64_t lanes_of(ThreadRange in_one_warp) {
+  return ((int64_t{1} << in_one_warp.count) - 1) << in_one_warp.begin % kWarpSize;
+}
+
 struct LooseLast {
   bool operator()(const Touch* a, const Touch* b) const {
     return a->is_loose() != b->is_loose() ? b->is_loose() : std::less()(a, b);
@@ -108,9 +116,16 @@ class Inserter {
   Inserter(const Launch& kernel, const Context& context)
       : kernel_(kernel), context_(context), varying_(kernel.body, kernel.thread) {
     varying_.add(kernel.warp);
-    walk(kernel.body, [&](const Stmt& stmt) {
-      if (is_call(stmt, Intrinsic::Barrier))
-        used_ids_.insert(stmt.as<Call>()->args[0].as_int().value_or(0));
+    walk(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) {
+      const auto* call = stmt.as<Call>();
+      if (is_call(stmt, Intrinsic::Barrier) || is_call(stmt, Intrinsic::BarrierSignal)) {
+        const Interval ids = place.facts.bounds(call->args[0]);
+        for (int64_t id = ids.low; ids.within(0, 15) && id <= ids.high; ++id) used_ids_.insert(id);
+      }
+      for_each_own_access(stmt, [&](const Access& access) {
+        if (access.writes && (call == nullptr || !info(call->intrinsic).async_proxy))
+          stored_by_threads_.insert(storage(access.buffer()));
+      });
     });
     find_handovers();
   }
@@ -124,6 +139,13 @@ class Inserter {
       place.pass(stmt);
     }
     return result;
+  }
+
+  Block lower_role_barriers(const Block& body) {
+    return rewrite(body, context_.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
+      if (!is_call(stmt, Intrinsic::SyncRole)) return std::nullopt;
+      return Block{sync(place.threads, stmt.loc())};
+    });
   }
 
   Block fence_at_uses(const Block& body) const {
@@ -169,6 +191,7 @@ class Inserter {
   /// writers. The readers then fence, before each use.
   bool is_fenced_at_use(const Buffer& owner) const {
     return owner->scope == Scope::Shared && owner->ordering != Ordering::Protocol &&
+           stored_by_threads_.contains(owner) &&
            (!is_watched(owner) || handed_over_.contains(owner));
   }
 
@@ -209,6 +232,8 @@ class Inserter {
     Touch touch{owner, {}, access.writes, access.atomic, collective};
     const auto* call = access.element->op == Op::Address ? stmt.as<Call>() : nullptr;
     touch.by_async_proxy = call != nullptr && info(call->intrinsic).async_proxy;
+    // The program's mbarriers order such a load, except after the stores of its own role.
+    if (call != nullptr && call->by_hand) touch.writes = false;
     if (call != nullptr && call->intrinsic == Intrinsic::Wgmma)
       touch.ends_with = Intrinsic::WgmmaWait;
     if (call != nullptr && call->intrinsic == Intrinsic::CopyAsync)
@@ -241,7 +266,7 @@ class Inserter {
           own.push_back(describe(stmt, access, place, collective));
       });
       // A tensor map hides the tensor that it stores to.
-      if (is_call(stmt, Intrinsic::TmaStore) && place.loops > 0 &&
+      if (is_call(stmt, Intrinsic::TmaStore) && !stmt.as<Call>()->by_hand && place.loops > 0 &&
           context_.options.implicit_barriers) {
         own.push_back({kernel_.tensor_maps[constant(stmt.as<Call>()->args[0])].tensor,
                        {},
@@ -271,6 +296,10 @@ class Inserter {
   std::vector<Expr> barrier_of(ThreadRange threads, const Loc& loc) {
     if (threads.count == kernel_.threads) return {0, 0};
     if (threads == ThreadRange{0, context_.threads}) return {0, threads.count};
+    if (!threads.whole(kWarpSize)) {
+      throw CompileError(loc, format("threads {} to {} need a barrier here, but are not whole warps",
+                                     threads.begin, threads.end() - 1));
+    }
     auto [entry, is_new] = ids_.try_emplace({threads.begin, threads.count}, 15);
     while (is_new && !used_ids_.insert(entry->second).second) {
       if (--entry->second == 0)
@@ -278,6 +307,12 @@ class Inserter {
             loc, "the kernel's groups of threads need more than the 16 barriers of a block");
     }
     return {entry->second, threads.count};
+  }
+
+  Stmt sync(ThreadRange threads, const Loc& loc) {
+    if (is_in_one_warp(threads) && (threads.count == kWarpSize || threads.count < kernel_.threads))
+      return make_call(Intrinsic::SyncWarp, {make_int(u32, lanes_of(threads))}, loc);
+    return make_call(Intrinsic::Barrier, barrier_of(threads, loc), loc);
   }
 
   /// What must come before these touches.
@@ -302,10 +337,7 @@ class Inserter {
     }
     if (needs_fence || needs_barrier) {
       context_.choose(loc, Form::Barrier);
-      const bool is_one_warp = place.threads.count == kWarpSize && place.threads.whole(kWarpSize);
-      block.push_back(is_one_warp
-                          ? make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc)
-                          : make_call(Intrinsic::Barrier, barrier_of(place.threads, loc), loc));
+      block.push_back(sync(place.threads, loc));
     }
     for (const Stmt& stmt : block) observe(*stmt.as<Call>(), place, state);
     return block;
@@ -320,8 +352,11 @@ class Inserter {
       if (is_const(call.args[1], 0) || is_const(call.args[1], place.threads.count))
         state.pending.clear();
     } else if (call.intrinsic == Intrinsic::SyncWarp) {
-      if (place.threads.count <= kWarpSize && is_const(call.args[0], 0xFFFFFFFF))
+      const int64_t mask = call.args[0].as_int().value_or(0);
+      if (is_in_one_warp(place.threads) && (lanes_of(place.threads) & ~mask) == 0)
         state.pending.clear();
+    } else if (call.intrinsic == Intrinsic::SyncRole) {
+      state.pending.clear();
     } else if (call.intrinsic == Intrinsic::CopiesLanded) {
       observe({Intrinsic::CopyWait, {0}}, place, state);
     } else if (call.intrinsic == Intrinsic::CopyWait || call.intrinsic == Intrinsic::WgmmaWait) {
@@ -437,7 +472,10 @@ class Inserter {
 
   /// Whether `body` may stand still until other threads have done something.
   bool may_wait(const Block& body) const {
-    if (calls(body, Intrinsic::BarrierWait) || calls(body, Intrinsic::Barrier)) return true;
+    for (const Intrinsic wait : {Intrinsic::BarrierWait, Intrinsic::BarrierTest, Intrinsic::Barrier,
+                                 Intrinsic::ClusterWait, Intrinsic::GrowRegisters}) {
+      if (calls(body, wait)) return true;
+    }
     if (!contains<While>(body)) return false;
     const Dependence on_others(body, Expr(), [&](const Buffer& buffer) {
       return buffer->in_memory() && !context_.is_constant(buffer);
@@ -500,7 +538,10 @@ class Inserter {
     const bool nests = role != nullptr || stmt.as<If>() != nullptr || stmt.as<For>() != nullptr ||
                        stmt.as<While>() != nullptr;
     if (!nests) return as_unit(stmt, place, true, state);
-    if (role != nullptr && role->threads.whole(kWarpSize)) return run_role(stmt, place, state);
+    if (role != nullptr && (role->threads.whole(kWarpSize) ||
+                            (is_in_one_warp(role->threads) && may_wait(role->body)))) {
+      return run_role(stmt, place, state);
+    }
     // With a collective operation or a barrier in it, the program vouches that all threads agree.
     const bool is_vouched =
         role == nullptr && !converged_.contains(stmt.get()) && any_stmt({stmt}, [](const Stmt& s) {
@@ -563,6 +604,7 @@ class Inserter {
   std::set<Buffer> handed_over_;  ///< Written and read by roles that run side by side.
   State at_jumps_;
   std::set<int64_t> used_ids_{0};
+  std::set<Buffer> stored_by_threads_;  ///< Rather than by TMA alone.
   std::map<std::pair<int, int>, int> ids_;
 };
 
@@ -571,7 +613,8 @@ class Inserter {
 Block insert_barriers(const Launch& kernel, const Context& context) {
   State state;
   Inserter inserter(kernel, context);
-  return inserter.fence_at_uses(inserter.run(kernel.body, context.top, state));
+  const Block body = inserter.run(kernel.body, context.top, state);
+  return inserter.fence_at_uses(inserter.lower_role_barriers(body));
 }
 
 }  // namespace tilewright

@@ -63,7 +63,8 @@ class ClearFolder {
 std::optional<Stmt> forwarded(const Stmt& first, const Stmt& second) {
   const Store* in = only_store(first);
   const Store* out = only_store(second);
-  if (in == nullptr || out == nullptr || out->target->buffer->scope != Scope::Global)
+  if (in == nullptr || out == nullptr || out->target->buffer->scope != Scope::Global ||
+ second.as<Parallel>()->completion != Completion::InOrder)
     return std::nullopt;
   const Buffer& tile = in->target->buffer;
   const Expr read = out->value->op == Op::Cast ? out->value->args[0] : out->value;

@@ -154,9 +154,10 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
   for (size_t i = 0; i < slots_.size(); ++i) {
     const Parameter& parameter = slots_[i].parameter;
     const Argument& argument = arguments[i];
-    if (!parameter.tensor) {
+    const auto* view = std::get_if<TensorView>(&argument);
+    if (!parameter.tensor && (view == nullptr || !parameter.is_pointer)) {
       call.values[slots_[i].symbol] = scalar_value(parameter, argument);
-    } else if (const auto* view = std::get_if<TensorView>(&argument)) {
+    } else if (view != nullptr) {
       if (view->device.kind != kind) {
         refuse(parameter, format("is on {}, but this kernel runs on {}", view->device.str(),
                                  kind == DeviceId::Cuda ? "cuda" : "cpu"));
@@ -166,6 +167,10 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
                format("is on {}, but the call is on {}", view->device.str(), device->str()));
       }
       device = view->device;
+      if (parameter.is_pointer) {
+        call.values[slots_[i].symbol] = reinterpret_cast<intptr_t>(view->data);
+        continue;
+      }
       given.emplace_back(slots_[i], *view, arena);
       call.tensors[i] = view->data;
     } else if (std::holds_alternative<NewTensor>(argument)) {

@@ -9,6 +9,7 @@
 #include "sim/translator.h"
 #include "sim/watcher.h"
 #include "support/check.h"
+#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {
@@ -40,7 +41,7 @@ void count_traffic(const Warp& warp, const TensorCopy& copy) {
 }
 
 void issue_load(Warp& warp, int lane, const TensorCopy& copy, size_t map, uint32_t address) {
-  ThreadBlock& block = warp.block;
+  ThreadBlock& block = *warp.addressed;
   Mbarrier& barrier = block.mbarriers[address];
   const Stamp work = start_transfer(warp, lane, barrier, copy.bytes());
   const Watcher tensor(warp, work, map);
@@ -51,8 +52,8 @@ void issue_load(Warp& warp, int lane, const TensorCopy& copy, size_t map, uint32
     tile.write(lane, int64_t{8} * piece.address, kPieceBits, copy.loaded(piece).data());
     block.shared.poison(piece.address, TensorCopy::kPiece);
   });
-  const auto land = [&warp, &barrier, copy] {
-    copy.perform(warp.block.shared);
+  const auto land = [&warp, &block, &barrier, copy] {
+    copy.perform(block.shared);
     end_transfer(warp, barrier, copy.bytes());
   };
   block.deliveries.push_back({address, deferred(warp, land), warp.current});
@@ -108,7 +109,7 @@ void Translator::copy_async(const Call& call) {
       const uint8_t* flags = kZeros.data();
       if (has(reading, lane)) {
         tensor.read(lane, positions[lane], from.bits);
-        source = global.data + positions[lane] / 8;
+        source = byte_at(global.data, positions[lane] / 8);
         if (global.undefined != nullptr) flags = global.undefined + positions[lane] / 8;
       }
       const uint32_t address = addresses.lanes[lane];
@@ -139,12 +140,14 @@ void Translator::copy_arrive(const Call& call) {
 }
 
 void Translator::tensor_copy(const Call& call) {
-  const bool loads = call.intrinsic == Intrinsic::TmaLoad;
+  const bool loads = call.intrinsic != Intrinsic::TmaStore;
+  const bool casts = call.intrinsic == Intrinsic::TmaMulticast;
   const size_t map = constant(call.args[0]);
   const Access tile = pointer(call.args[1], 128);
   const Access barrier = loads ? pointer(call.args[2], 64) : Access{};
+  const Value ranks = evaluate(casts ? call.args[3] : 0);
   std::vector<Value> origin;
-  for (const Expr& coordinate : std::span(call.args).subspan(loads ? 3 : 2)) {
+  for (const Expr& coordinate : std::span(call.args).subspan(casts ? 4 : (loads ? 3 : 2))) {
     origin.push_back(evaluate(coordinate));
   }
   TILE_CHECK(origin.size() == kernel_.tensor_maps.at(map).box.size());
@@ -166,8 +169,16 @@ void Translator::tensor_copy(const Call& call) {
       }
       copy.check(warp.block.shared);
       if (warp.grid.survey != nullptr) count_traffic(warp, copy);
-      loads ? issue_load(warp, lane, copy, map, barriers.lanes[lane])
-            : issue_store(warp, lane, copy, map);
+      if (!loads) return issue_store(warp, lane, copy, map);
+      if (!casts) return issue_load(warp, lane, copy, map, barriers.lanes[lane]);
+      for_each_lane(static_cast<Mask>(warp.bits(ranks, lane)), [&](int rank) {
+        visit(warp, rank, [&] {
+          find_mbarriers(warp, barrier);
+          issue_load(warp, lane, copy, map, barriers.lanes[lane]);
+          // The block that is written to must await the load, which is check enough.
+          warp.addressed->visits.erase({warp.block.number, warp.index});
+        });
+      });
     });
   });
 }

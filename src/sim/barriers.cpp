@@ -5,6 +5,8 @@
 namespace tilewright::sim {
 namespace {
 
+int64_t count(const NamedBarrier& barrier) { return std::ssize(barrier.arrived) + barrier.signals; }
+
 int expected_warps(const ThreadBlock& block, const NamedBarrier& barrier) {
   return barrier.expected == 0 ? block.live_warps : barrier.expected;
 }
@@ -39,8 +41,7 @@ void report_skipped(const ThreadBlock& block, const Warp& waiter) {
 }
 
 void open_if_full(ThreadBlock& block, NamedBarrier& barrier) {
-  if (barrier.arrived.empty() || std::ssize(barrier.arrived) < expected_warps(block, barrier))
-    return;
+  if (count(barrier) == 0 || count(barrier) < expected_warps(block, barrier)) return;
   if (barrier.expected == 0) {
     if (block.first_through != nullptr) report_skipped(block, *barrier.arrived.front());
     note_mismatch(block, barrier);
@@ -55,23 +56,23 @@ void open_if_full(ThreadBlock& block, NamedBarrier& barrier) {
 
 }  // namespace
 
-void arrive_at_barrier(Warp& warp, int64_t id, int64_t threads, bool vote) {
+void arrive_at_barrier(Warp& warp, int64_t id, int64_t threads, bool vote, bool waits) {
   warp.require_converged("a barrier");
   ThreadBlock& block = warp.block;
   if (id < 0 || id >= std::ssize(block.barriers)) throw Fault(format("there is no barrier {}", id));
-  if (threads < 0 || threads > 1024 || threads % kLanes != 0) {
+  if (threads < (waits ? 0 : 1) || threads > 1024 || threads % kLanes != 0) {
     throw Fault(format("a barrier counts whole warps, not {} threads", threads));
   }
   NamedBarrier& barrier = block.barriers[id];
   const int expected = expected_warps(block, barrier);
   barrier.expected = static_cast<int>(threads / kLanes);
-  if (!barrier.arrived.empty() && expected != expected_warps(block, barrier)) {
+  if (count(barrier) > 0 && expected != expected_warps(block, barrier)) {
     throw Fault(Check::Divergence,
                 format("barrier {} is awaited by {} threads and by {} at once", id,
                        kLanes * expected, kLanes * expected_warps(block, barrier)));
   }
   warp.barrier_vote.reset();
-  barrier.arrived.push_back(&warp);
+  waits ? barrier.arrived.push_back(&warp) : void(++barrier.signals);
   barrier.vote |= vote;
   release(warp, warp.active, barrier.clock);
   open_if_full(block, barrier);
@@ -93,7 +94,7 @@ void leave_barriers(Warp& warp) {
 std::string describe_barrier_wait(const Warp& warp) {
   const NamedBarrier& barrier = warp.block.barriers[warp.wait.object];
   return format("at barrier {}, which {} of {} warps have reached", warp.wait.object,
-                barrier.arrived.size(), expected_warps(warp.block, barrier));
+                count(barrier), expected_warps(warp.block, barrier));
 }
 
 }  // namespace tilewright::sim

@@ -6,7 +6,7 @@
 namespace tilewright::sim {
 
 /// `threads` is 0 for all that are live. `vote` is combined by `or` among those that arrive.
-void arrive_at_barrier(Warp& warp, int64_t id, int64_t threads, bool vote);
+void arrive_at_barrier(Warp& warp, int64_t id, int64_t threads, bool vote, bool waits);
 /// Once the barrier has opened, gives the vote.
 std::optional<bool> wait_at_barrier(Warp& warp, int64_t id);
 /// A warp that ends no longer counts among all the block's.

@@ -2,6 +2,8 @@
 
 #include "sim/translator.h"
 #include "support/check.h"
+#include <cmath>
+#include "support/formats.h"
 
 namespace tilewright::sim {
 namespace {
@@ -74,6 +76,7 @@ Value Translator::operation(const Expr& e) {
   std::array<Value, 3> args;
   for (size_t i = 0; i < e->args.size(); ++i) args.at(i) = evaluate(e->args[i]);
   const Type type = args[0].type;
+  if (type.lanes != 1) return operation_on_pairs(op, args);
 
   // Most divisions are by a power of two, and processors cannot divide vectors.
   const bool divides = op == Op::FloorDiv || op == Op::FloorMod;
@@ -90,6 +93,30 @@ Value Translator::operation(const Expr& e) {
   if (lanes == nullptr) internal_error(format("lowering left `{}` on {}", e.str(), type.name()));
   if (e.type().is_bool()) return apply(lanes, boolean, args[0], args[1], args[2]);
   return convert(extended(apply(lanes, type, args[0], args[1], args[2])), e.type());
+}
+
+Value Translator::operation_on_pairs(Op op, const std::array<Value, 3>& args) {
+  const Value out = temporary(args[0].type);
+  emit([=, one = out.type.scalar()](Warp& warp) {
+    const int count = op == Op::Fma ? 3 : 2;
+    Mask undefined = 0;
+    for (int i = 0; i < count; ++i) {
+      undefined |= warp.undefined(args[i]);
+      if (warp.undefined(args[i]) != 0) warp[out].origin = warp[args[i]].origin;
+    }
+    for_each_lane(warp.active, [&](int lane) {
+      uint64_t pair = 0;
+      for (const int shift : {0, 16}) {
+        const auto x = [&](int i) { return decode(one, warp.bits(args[i], lane) >> shift & 0xFFFF); };
+        const double result = op == Op::Fma   ? std::fma(x(0), x(1), x(2))
+                              : op == Op::Min ? std::fmin(x(0), x(1))
+                                              : std::fmax(x(0), x(1));
+        pair |= encode(one, result) << shift;
+      }
+      warp.set(out, lane, pair, has(undefined, lane));
+    });
+  });
+  return out;
 }
 
 Value Translator::convert(Value value, Type to) {
@@ -196,7 +223,7 @@ int Translator::global_number(const Buffer& buffer) {
   const auto [entry, is_new] = bases_.try_emplace(buffer.get(), code_.globals.size());
   if (!is_new) return entry->second;
   const auto argument = std::ranges::find(kernel_.tensors, storage(buffer));
-  TILE_CHECK(argument != kernel_.tensors.end());
+  TILE_CHECK(buffer->is_addressed || argument != kernel_.tensors.end());
   add_global(buffer, argument - kernel_.tensors.begin());
   return entry->second;
 }

@@ -20,7 +20,16 @@ Grid::Grid(const Setup& setup)
       random(schedule) {}
 
 std::array<int64_t, 3> Grid::block_index(int64_t number) const {
-  return {number % extents[0], number / extents[0] % extents[1], number / extents[0] / extents[1]};
+  int64_t rank = number % code->cluster_size();
+  int64_t cluster = number / code->cluster_size();
+  std::array<int64_t, 3> index{};
+  for (size_t d = 0; d < index.size(); ++d) {
+    const int64_t side = code->cluster[d];
+    index[d] = cluster % (extents[d] / side) * side + rank % side;
+    cluster /= extents[d] / side;
+    rank /= side;
+  }
+  return index;
 }
 
 std::string Grid::block_name(int64_t number) const {

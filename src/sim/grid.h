@@ -10,6 +10,7 @@
 #include "sim/lanes.h"
 #include "sim/shadow.h"
 #include "sim/survey.h"
+#include <unordered_set>
 
 namespace tilewright::sim {
 
@@ -35,7 +36,7 @@ struct Code {
   /// A tensor, or a view of one. The first few are those of the tensor maps.
   struct Global {
     Buffer buffer;
-    size_t argument;  ///< Among the kernel's tensor maps, or else its tensors.
+    size_t argument;  ///< Among the kernel's tensor maps, or else its tensors; unless addressed.
     bool written;
     std::vector<Formula> shape;
     std::vector<Formula> storage_shape, storage_strides;
@@ -44,11 +45,13 @@ struct Code {
   const Loc& loc(uint32_t site) const { return instructions[site].loc; }
   /// `byte 256 of `tile``
   std::string shared_name(uint32_t address) const;
+  int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
 
   std::string name;
   int threads = 0;
   int min_blocks = 0;
   bool cooperative = false;
+  std::array<int, 3> cluster{1, 1, 1};
   int64_t shared_bytes = 0;
   std::vector<Placement> shared;
   Agents agents;
@@ -92,6 +95,7 @@ struct Grid : Setup {
 
   const bool finds_races;  ///< Or anything else that takes a shadow.
   Shadow shadow;
+  std::unordered_set<uintptr_t> mapped_pages;  ///< That pointers have been seen to lead to.
   std::vector<bool> has_ended;  ///< For each block that has started.
   std::mt19937_64 random;
   int64_t steps = 0;

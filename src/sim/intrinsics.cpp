@@ -8,6 +8,7 @@
 #include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
+#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {
@@ -82,22 +83,40 @@ void Translator::run(const Call& call) {
     case ShuffleXor:
     case ShuffleUp:
     case ShuffleDown: return shuffle(call);
+    case Ballot:
+    case Match: return vote(call);
     case AtomicAdd:
     case AtomicMax:
+    case AtomicOr:
+    case AtomicSwap:
     case AtomicMin:
     case AtomicAddVector: return atomic(call);
     case Barrier:
+    case BarrierSignal:
     case BarrierAny: return barrier(call);
     case BarrierInit:
     case BarrierArrive:
     case BarrierExpect:
+    case BarrierAddBytes:
+    case BarrierTest:
     case BarrierWait: return mbarrier(call);
+    case RemoteArrive:
+    case RemoteLoad:
+    case RemoteStore: return remote(call);
+    case ClusterArrive: return emit(arrive_in_cluster);
+    case ClusterWait: return emit(wait_in_cluster);
+    case Foreign:
+      result_of(call);
+      return emit([name = call.text](Warp&) {
+        throw Fault(format("`{}` is CUDA code, which only a GPU runs", name));
+      });
     case LoadMatrix:
     case StoreMatrix: return move_matrices(call);
     case Mma: return mma(call);
     case CopyAsync: return copy_async(call);
     case CopyArrive: return copy_arrive(call);
     case TmaLoad:
+    case TmaMulticast:
     case TmaStore: return tensor_copy(call);
     case Wgmma: return wgmma(call);
     case CopyCommit:
@@ -122,10 +141,15 @@ void Translator::run(const Call& call) {
       });
     case ClaimElement:
     case EndClaims: return claim(call);
+    // Launches run one after another, and there is no cache.
+    case AwaitPrevious:
+    case AllowNext:
+    case Prefetch:
     case PinRegisters: return;
     case Assume:
     case CopiesLanded:
     case GemmWait:
+    case SyncRole:
     case SyncThreads: internal_error(format("lowering left `{}`", info(call.intrinsic).name));
   }
 }
@@ -192,6 +216,49 @@ void Translator::shuffle(const Call& call) {
   });
 }
 
+void Translator::vote(const Call& call) {
+  const std::optional<Value> result = result_of(call);
+  const Value value = evaluate(call.args[0]);
+  const Value mask = evaluate(call.args[1]);
+  emit([=, matches = call.intrinsic == Intrinsic::Match](Warp& warp) {
+    meet(warp, mask, "a vote");
+    if (!result) return;
+    for_each_lane(warp.active, [&](int lane) {
+      const Mask voters = static_cast<Mask>(warp.bits(mask, lane)) & warp.active;
+      Mask ayes = 0;
+      for_each_lane(voters, [&](int other) {
+        if (warp.bits(value, other) == (matches ? warp.bits(value, lane) : 1)) ayes |= 1U << other;
+      });
+      warp.set(*result, lane, ayes, (warp.undefined(value) & voters) != 0);
+    });
+    warp[*result].origin = warp[value].origin;
+  });
+}
+
+void Translator::remote(const Call& call) {
+  const std::optional<Value> result = result_of(call);
+  const Value rank = evaluate(call.args[1]);
+  if (call.intrinsic == Intrinsic::RemoteArrive) {
+    return emit([rank, barrier = pointer(call.args[0], 64), none = evaluate(0)](Warp& warp) {
+      visit_each(warp, rank, [&] { arrive_at_mbarrier(warp, barrier, none, true); });
+    });
+  }
+  const Type type = call.args[0]->buffer->type;
+  const Access element = access(call.args[0], type.total_bits());
+  if (call.intrinsic == Intrinsic::RemoteStore) {
+    return emit([=, value = evaluate(call.args[2])](Warp& warp) {
+      visit_each(warp, rank, [&] { store(warp, element, &warp[value]); });
+    });
+  }
+  emit([=, part = temporary(type)](Warp& warp) {
+    visit_each(warp, rank, [&] {
+      load(warp, element, &warp[part]);
+      if (result) copy_bits(&warp[*result], 0, &warp[part], 0, 32 * part.words(), warp.active);
+    });
+    if (result && type.total_bits() < 32) wrap(warp.file, {*result, *result});
+  });
+}
+
 void Translator::atomic(const Call& call) {
   const std::optional<Value> old = result_of(call);
   Intrinsic kind = call.intrinsic;
@@ -217,11 +284,13 @@ void Translator::barrier(const Call& call) {
   const Value id = evaluate(call.args[0]);
   const Value threads = evaluate(call.args[1]);
   const Value vote = evaluate(call.intrinsic == Intrinsic::BarrierAny ? call.args[2] : false);
+  const bool waits = call.intrinsic != Intrinsic::BarrierSignal;
   emit([=](Warp& warp) {
     arrive_at_barrier(warp, warp.uniform(id, "the id of a barrier"),
                       warp.uniform(threads, "the thread count of a barrier"),
-                      warp.decide(vote) != 0);
+                      warp.decide(vote) != 0, waits);
   });
+  if (!waits) return;
   emit([=](Warp& warp) {
     const std::optional<bool> any =
         wait_at_barrier(warp, warp.integer(id, first_lane(warp.active)));
@@ -230,12 +299,17 @@ void Translator::barrier(const Call& call) {
 }
 
 void Translator::mbarrier(const Call& call) {
+  const std::optional<Value> result = result_of(call);
   const Access barrier = pointer(call.args[0], 64);
   const Value operand = evaluate(call.args.size() > 1 ? call.args[1] : 0);
   emit([=, kind = call.intrinsic](Warp& warp) {
     if (kind == Intrinsic::BarrierInit) return init_mbarrier(warp, barrier, operand);
     if (kind == Intrinsic::BarrierWait) return wait_at_mbarrier(warp, barrier, operand);
-    arrive_at_mbarrier(warp, barrier, operand);
+    if (kind != Intrinsic::BarrierTest)
+      return arrive_at_mbarrier(warp, barrier, operand, kind != Intrinsic::BarrierAddBytes);
+    const Mask over = test_mbarrier(warp, barrier, operand);
+    for_each_lane(result ? warp.active : 0,
+                  [&](int lane) { warp.set(*result, lane, has(over, lane) ? 1 : 0, false); });
   });
 }
 

@@ -35,6 +35,7 @@ Warp::Warp(ThreadBlock& block, int index)
       grid(block.grid),
       code(*grid.code),
       index(index),
+      addressed(&block),
       registers(grid.initial_registers),
       file(&registers[code.constants.size()]),
       live(kAllLanes >> std::max(0, kLanes * (index + 1) - code.threads)),
@@ -139,14 +140,26 @@ void Warp::fail(Check check, int lane, std::string_view message) const {
   throw finding(check, lane, message);
 }
 
-ThreadBlock::ThreadBlock(Grid& grid, int64_t number)
-    : grid(grid),
+ThreadBlock::ThreadBlock(Cluster& cluster, Grid& grid, int64_t number)
+    : cluster(cluster),
+      grid(grid),
       number(number),
       shared(grid.code->shared_bytes),
       live_warps((grid.code->threads + kLanes - 1) / kLanes) {
   for (int w = 0; w < live_warps; ++w) warps.push_back(std::make_unique<Warp>(*this, w));
   // With the checks off, a missing barrier shows only if the warp that should wait runs first.
   if (number % 2 == 1) std::ranges::reverse(warps);
+}
+
+Cluster::Cluster(Grid& grid, int64_t first) {
+  for (int rank = 0; rank < grid.code->cluster_size(); ++rank)
+    blocks.push_back(std::make_unique<ThreadBlock>(*this, grid, first + rank));
+}
+
+int Cluster::live_warps() const {
+  int total = 0;
+  for (const auto& block : blocks) total += block->live_warps;
+  return total;
 }
 
 }  // namespace tilewright::sim

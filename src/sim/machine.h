@@ -7,6 +7,7 @@
 namespace tilewright::sim {
 
 struct ThreadBlock;
+struct Cluster;
 
 /// Asynchronous work that is committed in groups, and need not be done until something waits for
 /// it.
@@ -41,6 +42,7 @@ struct Wait {
     None,
     Barrier,    ///< `object` is its id.
     Mbarrier,   ///< `object` is its address.
+    Cluster,    ///< At the cluster's barrier.
     Registers,  ///< `object` is how many each thread asks for.
     Loop,       ///< It has been in a `While` for long, and lets others run.
     Spin,       ///< The same, and nothing at all has changed since it last did so.
@@ -113,6 +115,7 @@ struct Warp {
   Grid& grid;
   const Code& code;
   const int index;
+  ThreadBlock* addressed;  ///< Whose shared memory the current instruction names.
   std::vector<Register> registers;
   Register* const file;  ///< Register 0.
 
@@ -126,6 +129,8 @@ struct Warp {
   bool ended = false;
   std::optional<bool> barrier_vote;  ///< Set when the barrier at which it last arrived opens.
   uint64_t trips = 0;                ///< Of all `While` loops.
+  int64_t cluster_arrivals = 0;
+  bool awaits_cluster = false;  ///< It has arrived at that barrier, and not yet waited.
   Snapshot last_pause;
 
   Groups gemms;
@@ -141,6 +146,7 @@ struct Warp {
 /// `bar.sync`
 struct NamedBarrier {
   std::vector<Warp*> arrived;
+  int signals = 0;  ///< The warps that have arrived, and do not wait.
   int expected = 0;  ///< Warps; zero for all that are live.
   bool vote = false;
   Clock clock;
@@ -149,6 +155,7 @@ struct NamedBarrier {
 struct Mbarrier {
   std::string name;
   uint16_t number = 0;
+  const Warp* home = nullptr;  ///< The one that initialised it.
   int32_t time = 0;  ///< How many phases have ended at this address, over all initialisations.
   Stamp initialised;
   bool is_fenced = false;  ///< TMA can see that it is initialised.
@@ -172,11 +179,12 @@ struct Delivery {
 };
 
 struct ThreadBlock {
-  ThreadBlock(Grid& grid, int64_t number);
+  ThreadBlock(Cluster& cluster, Grid& grid, int64_t number);
   ThreadBlock(const ThreadBlock&) = delete;
 
   std::string str() const { return grid.block_name(number); }
 
+  Cluster& cluster;
   Grid& grid;
   const uint32_t number;
   SharedMemory shared;
@@ -195,6 +203,22 @@ struct ThreadBlock {
   std::optional<std::pair<Stamp, Stamp>> first_mismatch;
   std::map<uint32_t, Mbarrier> mbarriers;
   std::vector<Delivery> deliveries;  ///< In order of issue.
+  /// The latest access to this block's memory by each warp of the cluster's other blocks.
+  std::map<std::pair<uint32_t, int>, Stamp> visits;
+};
+
+/// Blocks that are resident together. Without clusters, each block is one by itself.
+struct Cluster {
+  /// Its blocks are numbered from `first`, in order of rank.
+  Cluster(Grid& grid, int64_t first);
+  Cluster(const Cluster&) = delete;
+
+  int live_warps() const;
+  ThreadBlock& numbered(uint32_t number) const { return *blocks[number - blocks[0]->number]; }
+
+  std::vector<std::unique_ptr<ThreadBlock>> blocks;
+  int64_t phase = 0;  ///< Of its barrier.
+  Clock gathering, completed;
 };
 
 }  // namespace tilewright::sim

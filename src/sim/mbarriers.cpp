@@ -13,7 +13,7 @@ std::vector<Stamp>& arrivals(Mbarrier& barrier, int64_t phase) {
 
 /// Lanes that act one after another share an entry.
 void record(std::vector<Stamp>& stamps, const Stamp& stamp) {
-  const bool joins = !stamps.empty() && stamps.back().owner == stamp.owner &&
+  const bool joins = !stamps.empty() && stamps.back().owner == stamp.owner && stamps.back().block == stamp.block &&
                      stamps.back().unit == stamp.unit && stamps.back().time == stamp.time;
   joins ? void(stamps.back().lanes |= stamp.lanes) : stamps.push_back(stamp);
 }
@@ -21,14 +21,14 @@ void record(std::vector<Stamp>& stamps, const Stamp& stamp) {
 void check_not_lapped(const Warp& warp, const Mbarrier& barrier) {
   for (const Stamp& wait : barrier.waits) {
     const Loc& loc = warp.code.loc(wait.site);
-    if (unordered(wait, barrier.gathering, warp) != wait.lanes ||
+    if (unordered(wait, barrier.gathering, *barrier.home) != wait.lanes ||
         !warp.grid.policy.wants(Check::Phase, loc)) {
       continue;
     }
     const std::string message = format(
         "phase {} of mbarrier `{}` can end before this wait for the phase before is over, and the "
         "wait would then hang (thread {} of {} in `{}`)",
-        barrier.phase, barrier.name, kLanes * wait.owner + first_lane(wait.lanes), warp.block.str(),
+        barrier.phase, barrier.name, kLanes * wait.owner + first_lane(wait.lanes), barrier.home->block.str(),
         warp.code.name);
     warp.grid.policy.report(
         Check::Phase,
@@ -39,7 +39,8 @@ void check_not_lapped(const Warp& warp, const Mbarrier& barrier) {
 void check_not_early(const Warp& warp, int lane, Mbarrier& barrier, int64_t awaited) {
   if (awaited < 1) return;
   for (const Stamp& arrival : arrivals(barrier, awaited - 1)) {
-    const bool is_own = arrival.unit == Unit::Thread && arrival.owner == warp.index;
+    const bool is_own = arrival.unit == Unit::Thread && arrival.owner == warp.index &&
+ arrival.block == warp.block.number;
     if (is_own || unordered(arrival, warp, lane) == 0 || !warp.wants(Check::Phase)) continue;
     const std::string message = format(
         "this wait for phase {} of mbarrier `{}` can come before phase {} has ended, and would "
@@ -77,6 +78,18 @@ void signal(Warp& warp, Mbarrier& barrier, int64_t count, int64_t bytes) {
   arrivals(barrier, ++barrier.phase).clear();
 }
 
+/// Lands the work that reports to an mbarrier, until its phase ends. Returns whether there was any.
+bool land_phase(ThreadBlock& block, uint32_t address) {
+  const Mbarrier& barrier = block.mbarriers[address];
+  const int64_t phase = barrier.phase;
+  const auto lands = [&](const Delivery& delivery) {
+    if (delivery.barrier != address || barrier.phase != phase) return false;
+    delivery.land();
+    return true;
+  };
+  return std::erase_if(block.deliveries, lands) > 0;
+}
+
 }  // namespace
 
 void init_mbarrier(Warp& warp, const Access& barrier, Value arrivals) {
@@ -92,6 +105,7 @@ void init_mbarrier(Warp& warp, const Access& barrier, Value arrivals) {
                         .first->second;
     one = {.name = barrier.str(warp, lane),
            .number = one.number,
+           .home = &warp,
            .time = one.time,
            .initialised = stamp(warp, Unit::Thread, 1U << lane),
            .expected = count,
@@ -111,8 +125,8 @@ void fence_mbarriers(Warp& warp) {
 Register find_mbarriers(const Warp& warp, const Access& barrier) {
   const Register addresses = shared_addresses(warp, barrier, warp.active);
   for_each_lane(warp.active, [&](int lane) {
-    const auto found = warp.block.mbarriers.find(addresses.lanes[lane]);
-    if (found == warp.block.mbarriers.end()) {
+    const auto found = warp.addressed->mbarriers.find(addresses.lanes[lane]);
+    if (found == warp.addressed->mbarriers.end()) {
       warp.fail(Check::Undefined, lane,
                 format("mbarrier `{}` is used before it is initialised", barrier.str(warp, lane)));
     }
@@ -128,7 +142,7 @@ Register find_mbarriers(const Warp& warp, const Access& barrier) {
   return addresses;
 }
 
-void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes) {
+void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives) {
   const Register addresses = find_mbarriers(warp, barrier);
   warp.require_defined(bytes, "a byte count");
   for (Mask left = warp.active; left != 0;) {
@@ -137,10 +151,15 @@ void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes) {
     for_each_lane(left,
                   [&](int lane) { alike |= addresses.lanes[lane] == address ? 1U << lane : 0; });
     left &= ~alike;
-    Mbarrier& one = warp.block.mbarriers[address];
-    record(arrivals(one, one.phase), stamp(warp, Unit::Thread, alike));
-    release(warp, alike, one.gathering);
-    for_each_lane(alike, [&](int lane) { signal(warp, one, 1, warp.integer(bytes, lane)); });
+    Mbarrier& one = warp.addressed->mbarriers[address];
+    if (arrives) {
+      record(arrivals(one, one.phase), stamp(warp, Unit::Thread, alike));
+      warp.addressed == &warp.block
+          ? release(warp, alike, one.gathering)
+          : subscribe(one.gathering, warp.addressed->number, publish(warp));
+    }
+    for_each_lane(alike,
+                  [&](int lane) { signal(warp, one, arrives ? 1 : 0, warp.integer(bytes, lane)); });
   }
   ++warp.grid.changes;
 }
@@ -159,6 +178,7 @@ Stamp start_transfer(Warp& warp, int lane, Mbarrier& barrier, int bytes) {
   }
   Stamp work = stamp(warp, Unit::TensorLoad, 1);
   work.owner = barrier.number;
+  work.block = barrier.home->block.number;
   work.time = barrier.time + 1;
   record(arrivals(barrier, barrier.phase), work);
   release(work, warp, barrier.gathering);
@@ -194,17 +214,26 @@ void wait_at_mbarrier(Warp& warp, const Access& barrier, Value parity) {
   });
 }
 
+Mask test_mbarrier(Warp& warp, const Access& barrier, Value parity) {
+  const Register addresses = find_mbarriers(warp, barrier);
+  warp.require_defined(parity, "a parity");
+  Mask over = 0;
+  for_each_lane(warp.active, [&](int lane) {
+    Mbarrier& one = warp.block.mbarriers[addresses.lanes[lane]];
+    if (((one.phase ^ warp.integer(parity, lane)) & 1) == 0) return;
+    over |= 1U << lane;
+    warp.known.join(one.completed);
+  });
+  // A warp that polls never blocks, so what it polls for must land now, to be seen next time.
+  for_each_lane(warp.active & ~over, [&](int lane) {
+    warp.grid.changes += land_phase(warp.block, addresses.lanes[lane]) ? 1 : 0;
+  });
+  return over;
+}
+
 bool deliver(ThreadBlock& block) {
   for (const auto& warp : block.warps) {
-    if (warp->wait.kind != Wait::Mbarrier) continue;
-    const Mbarrier& barrier = block.mbarriers[warp->wait.object];
-    const int64_t phase = barrier.phase;
-    const auto lands = [&](const Delivery& delivery) {
-      if (delivery.barrier != warp->wait.object || barrier.phase != phase) return false;
-      delivery.land();
-      return true;
-    };
-    if (std::erase_if(block.deliveries, lands) > 0) return true;
+    if (warp->wait.kind == Wait::Mbarrier && land_phase(block, warp->wait.object)) return true;
   }
   return false;
 }

@@ -15,8 +15,8 @@ void fence_mbarriers(Warp& warp);
 /// The shared address that each active lane names, where an mbarrier must have been initialised.
 Register find_mbarriers(const Warp& warp, const Access& barrier);
 
-/// Each active lane expects `bytes` more, then arrives.
-void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes);
+/// Each active lane expects `bytes` more, and then arrives if `arrives`.
+void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives);
 /// One arrival on behalf of asynchronous work.
 void arrive_for(const Stamp& work, Warp& warp, Mbarrier& barrier);
 /// A TMA load starts, which gives its stamp, and later lands.
@@ -25,6 +25,8 @@ void end_transfer(Warp& warp, Mbarrier& barrier, int bytes);
 
 /// If the wait is not over it sets `Warp::wait`, and is run again later.
 void wait_at_mbarrier(Warp& warp, const Access& barrier, Value parity);
+/// Gives the lanes whose wait would be over, and that so have waited.
+Mask test_mbarrier(Warp& warp, const Access& barrier, Value parity);
 /// Lands just enough of the block's pending copies to wake one warp. Returns whether any landed.
 bool deliver(ThreadBlock& block);
 

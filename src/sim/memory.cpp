@@ -6,6 +6,8 @@
 #include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
+#include <sys/mman.h>
+#include <unistd.h>
 
 namespace tilewright::sim {
 namespace {
@@ -20,7 +22,7 @@ struct Bytes {
 Bytes bytes_of(const Warp& warp, const Access& access) {
   if (access.buffer->scope == Scope::Global)
     return {warp.grid.globals[access.base].data, warp.grid.globals[access.base].undefined};
-  SharedMemory& shared = warp.block.shared;
+  SharedMemory& shared = warp.addressed->shared;
   return {shared.bytes.data() + access.base, shared.undefined.data() + access.base};
 }
 
@@ -51,6 +53,20 @@ void check_indices(const Warp& warp, const Access& access, const std::vector<int
       report_index(warp, lane, access.buffer->name, index_of(warp, access, lane), shape);
     });
   }
+}
+
+/// A stray pointer must not bring the process down.
+void check_mapped(const Warp& warp, const Access& access, int lane, uintptr_t address) {
+  static const uintptr_t page_bytes = sysconf(_SC_PAGESIZE);
+  const uintptr_t page = address / page_bytes * page_bytes;
+  if (warp.grid.mapped_pages.contains(page)) return;
+  // `explain` copies the tensors, but not what they point to.
+  if (warp.grid.survey != nullptr || msync(byte_at(nullptr, static_cast<int64_t>(page)), 1, MS_ASYNC) != 0) {
+    warp.fail(Check::Bounds, lane,
+              format("`{}` leads to the address {:#x}, where there is no memory",
+                     access.buffer->name, address));
+  }
+  warp.grid.mapped_pages.insert(page);
 }
 
 void count_traffic(const Warp& warp, const Access& access, uint64_t start_bits,
@@ -129,6 +145,8 @@ void blame_load(Warp& warp, const Access& access, Register* out) {
 }
 
 uint64_t combine(Intrinsic kind, Type type, bool flushes, uint64_t old, uint64_t operand) {
+  if (kind == Intrinsic::AtomicOr) return old | operand;
+  if (kind == Intrinsic::AtomicSwap) return operand;
   if (!type.is_float()) {
     if (kind == Intrinsic::AtomicAdd) return old + operand;
     const uint64_t sign = type.is_signed_integer() ? uint64_t{1} << (type.bits - 1) : 0;
@@ -161,6 +179,7 @@ void watch_atomic(Warp& warp, const Access& access, const Positions& positions, 
 std::string Access::str(const Warp& warp, int lane, int64_t further) const {
   std::vector<int64_t> index = index_of(warp, *this, lane);
   if (!index.empty()) index.back() += further;
+  if (buffer->is_addressed && !index.empty()) index.erase(index.begin());
   return format("{}[{}]", buffer->name, join(index));
 }
 
@@ -201,6 +220,7 @@ Positions locate(const Warp& warp, const Access& access, Mask lanes) {
       warp.report(Check::Bounds, lane, message);
     }
     positions[lane] = offset * element_bits;
+    if (access.buffer->is_addressed) check_mapped(warp, access, lane, positions[lane] / 8);
     if (((start + positions[lane]) & (alignment - 1)) != 0) {
       warp.fail(
           Check::Alignment, lane,
@@ -245,7 +265,7 @@ void load(Warp& warp, const Access& access, Register* out) {
     for_each_lane(warp.active, [&](int lane) {
       for (int word = 0; word < words; ++word) {
         const int64_t at = positions[lane] / 8 + int64_t{4} * word;
-        const auto piece = read<Piece>(memory.data + at);
+        const auto piece = read<Piece>(byte_at(memory.data, at));
         out[word].lanes[lane] = access.bits < 8 ? piece >> positions[lane] % 8 & 0xF : piece;
         if (memory.undefined == nullptr || read<Piece>(memory.undefined + at) == 0) continue;
         for (int byte = 0; byte < int{sizeof(Piece)}; ++byte) {
@@ -272,13 +292,13 @@ void store(Warp& warp, const Access& access, const Register* value) {
     for_each_lane(warp.active, [&](int lane) {
       for (int word = 0; 32 * word < access.bits; ++word) {
         const int64_t at = positions[lane] / 8 + int64_t{4} * word;
-        const auto old = read<Piece>(memory.data + at);
+        const auto old = read<Piece>(byte_at(memory.data, at));
         auto piece = static_cast<Piece>(value[word].lanes[lane]);
         if (const int shift = positions[lane] % 8; access.bits < 8) {
           piece = (old & ~(0xF << shift)) | (piece & 0xF) << shift;
         }
         changed |= piece != old;
-        std::memcpy(memory.data + at, &piece, sizeof piece);
+        std::memcpy(byte_at(memory.data, at), &piece, sizeof piece);
         for (int byte = 0; memory.undefined != nullptr && byte < int{sizeof piece}; ++byte) {
           uint8_t& undefined = memory.undefined[at + byte];
           undefined = value[word].undefined[byte] >> lane & (access.bits < 8 ? undefined : 1);
@@ -286,7 +306,7 @@ void store(Warp& warp, const Access& access, const Register* value) {
       }
       const auto low = static_cast<uint8_t>(value->lanes[lane]);
       watcher.write(lane, positions[lane], access.bits,
-                    access.bits < 8 ? &low : memory.data + positions[lane] / 8);
+                    access.bits < 8 ? &low : byte_at(memory.data, positions[lane] / 8));
     });
   });
   warp.grid.changes += changed ? 1 : 0;
@@ -322,7 +342,9 @@ void update_atomically(Warp& warp, Intrinsic kind, MemoryOrder order, const Acce
     const int64_t at = positions[lane] / 8;
     const int total = value.type.bytes();
     uint8_t* flags = memory.undefined == nullptr ? nullptr : memory.undefined + at;
-    const bool was_undefined = flags != nullptr && std::memchr(flags, 1, total) != nullptr;
+    const bool is_replaced = kind == Intrinsic::AtomicSwap && !old;
+    const bool was_undefined =
+        flags != nullptr && !is_replaced && std::memchr(flags, 1, total) != nullptr;
     const uint32_t origin = was_undefined ? warp.blame(format("`{}`", access.str(warp, lane))) : 0;
     if (was_undefined && is_output)
       warp.report_undefined(lane, origin, format("the result in `{}`", access.str(warp, lane)));
@@ -330,17 +352,17 @@ void update_atomically(Warp& warp, Intrinsic kind, MemoryOrder order, const Acce
       std::memset(flags, was_undefined || has(undefined_values, lane) ? 1 : 0, total);
     if (old) {
       uint64_t before = 0;
-      std::memcpy(&before, memory.data + at, std::min(total, 8));
+      std::memcpy(&before, byte_at(memory.data, at), std::min(total, 8));
       warp.set(*old, lane, before, was_undefined);
       if (was_undefined) warp[*old].origin = origin;
     }
     for (int byte = 0; byte < total; byte += size) {
       const uint64_t operand = warp.bits({value.index + byte / 4, type}, lane) >> 8 * (byte % 4);
       uint64_t before = 0;
-      std::memcpy(&before, memory.data + at + byte, size);
+      std::memcpy(&before, byte_at(memory.data, at + byte), size);
       const uint64_t after =
           combine(kind, type, flushes, before, operand & ~uint64_t{0} >> (64 - type.bits));
-      std::memcpy(memory.data + at + byte, &after, size);
+      std::memcpy(byte_at(memory.data, at + byte), &after, size);
       warp.grid.changes += after != before ? 1 : 0;
     }
   });

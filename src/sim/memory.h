@@ -29,6 +29,12 @@ struct Access {
 void report_index(const Warp& warp, int lane, std::string_view buffer,
                   std::span<const int64_t> index, std::span<const int64_t> shape);
 
+/// An addressed tensor starts at null, on which pointers have no arithmetic.
+inline uint8_t* byte_at(uint8_t* start, int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<uint8_t*>(reinterpret_cast<uintptr_t>(start) + offset);
+}
+
 /// For each lane, in bits from the start of the storage.
 using Positions = std::array<int64_t, kLanes>;
 

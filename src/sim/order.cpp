@@ -129,10 +129,12 @@ Clock publish(Warp& warp) {
 }
 
 void subscribe(Warp& warp, const Clock& channel) {
-  for (const auto& [block, times] : channel.other_blocks) {
-    block == warp.block.number ? raise(warp.known.times, *times)
-                               : raise(warp.known.other_blocks[block], times);
-  }
+  subscribe(warp.known, warp.block.number, channel);
+}
+
+void subscribe(Clock& clock, uint32_t block, const Clock& channel) {
+  for (const auto& [other, times] : channel.other_blocks)
+    other == block ? raise(clock.times, *times) : raise(clock.other_blocks[other], times);
 }
 
 }  // namespace tilewright::sim

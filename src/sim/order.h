@@ -80,5 +80,7 @@ void fence_proxy(Warp& warp);
 /// The two sides of an atomic that orders memory. These clocks may pass between blocks.
 Clock publish(Warp& warp);
 void subscribe(Warp& warp, const Clock& channel);
+/// Adds what a channel knows to a clock of block `block`.
+void subscribe(Clock& clock, uint32_t block, const Clock& channel);
 
 }  // namespace tilewright::sim

@@ -5,6 +5,7 @@
 #include "sim/barriers.h"
 #include "sim/mbarriers.h"
 #include "support/check.h"
+#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {
@@ -59,6 +60,7 @@ std::string describe_state(const Warp& warp) {
   switch (warp.wait.kind) {
     case Wait::Barrier: return describe_barrier_wait(warp);
     case Wait::Mbarrier: return describe_mbarrier_wait(warp);
+    case Wait::Cluster: return "at the cluster's barrier";
     case Wait::Registers:
       return format("to grow from {} registers to {}, but only {} have been given up",
                     warp.register_budget, warp.wait.object, warp.block.spare_registers);
@@ -107,6 +109,19 @@ Check diagnose(const Warp& warp) {
   throw CheckError(error);
 }
 
+/// A block that only waits at the cluster's barrier is not where the fault is.
+[[noreturn]] void report_deadlock(const Cluster& cluster) {
+  const auto blame = [](const std::unique_ptr<ThreadBlock>& block) {
+    const auto is_stuck = [](const auto& w) { return !w->ended && w->wait.kind != Wait::Cluster; };
+    return std::pair(std::ranges::any_of(block->warps, is_stuck), block->live_warps > 0);
+  };
+  report_deadlock(**std::ranges::max_element(cluster.blocks, {}, blame));
+}
+
+bool deliver(const Cluster& cluster) {
+  return std::ranges::any_of(cluster.blocks, [](const auto& block) { return deliver(*block); });
+}
+
 /// Puts the warps in another order, and finishes some asynchronous work before it is needed.
 void stir(ThreadBlock& block) {
   auto& random = block.grid.random;
@@ -130,23 +145,6 @@ void stir(ThreadBlock& block) {
   }
 }
 
-/// Unless the schedule is random, copies land only when no warp can do anything else.
-Outcome take_turn(ThreadBlock& block, bool at_random, bool& loops) {
-  auto& random = block.grid.random;
-  Outcome outcome = Outcome::Stuck;
-  if (at_random) stir(block);
-  for (const auto& warp : block.warps) {
-    if (warp->ended) continue;
-    const uint64_t longest = at_random ? uint64_t{1} << random() % 12 : 0;
-    const Outcome own = take_turn(*warp, at_random ? 1 + random() % longest : UINT64_MAX);
-    loops |= own == Outcome::Spun || own == Outcome::Looped;
-    outcome = std::max(outcome, own);
-  }
-  if (outcome != Outcome::Advanced && deliver(block)) return Outcome::Advanced;
-  if (outcome == Outcome::Stuck) report_deadlock(block);
-  return outcome;
-}
-
 void check_nothing_in_flight(const ThreadBlock& block) {
   Policy& policy = block.grid.policy;
   for (const Delivery& delivery : block.deliveries) {
@@ -158,29 +156,58 @@ void check_nothing_in_flight(const ThreadBlock& block) {
   }
 }
 
+Outcome take_turn(ThreadBlock& block, bool at_random, bool& loops) {
+  auto& random = block.grid.random;
+  Outcome outcome = Outcome::Stuck;
+  if (at_random) stir(block);
+  for (const auto& warp : block.warps) {
+    if (warp->ended) continue;
+    const uint64_t longest = at_random ? uint64_t{1} << random() % 12 : 0;
+    const Outcome own = take_turn(*warp, at_random ? 1 + random() % longest : UINT64_MAX);
+    loops |= own == Outcome::Spun || own == Outcome::Looped;
+    outcome = std::max(outcome, own);
+  }
+  if (block.live_warps == 0) {
+    check_nothing_in_flight(block);
+    check_no_visitors(block);
+    block.grid.has_ended[block.number] = true;
+  }
+  return outcome;
+}
+
+/// Unless the schedule is random, copies land only when no warp can do anything else.
+Outcome take_turn(const Cluster& cluster, bool at_random, bool& loops) {
+  Outcome outcome = Outcome::Stuck;
+  for (const auto& block : cluster.blocks) {
+    if (block->live_warps > 0) outcome = std::max(outcome, take_turn(*block, at_random, loops));
+  }
+  if (outcome != Outcome::Advanced && deliver(cluster)) return Outcome::Advanced;
+  if (outcome == Outcome::Stuck) report_deadlock(cluster);
+  return outcome;
+}
+
 void run_blocks(Grid& grid) {
   const int64_t total = grid.extents[0] * grid.extents[1] * grid.extents[2];
+  const int size = grid.code->cluster_size();
   size_t capacity = grid.code->cooperative ? kMostResidentBlocks : kResidentBlocks;
-  std::vector<std::unique_ptr<ThreadBlock>> resident;
+  std::vector<std::unique_ptr<Cluster>> resident;
   int idle_rounds = 0;
   for (int64_t started = 0; started < total || !resident.empty();) {
-    while (started < total && resident.size() < capacity) {
-      resident.push_back(std::make_unique<ThreadBlock>(grid, started++));
-      grid.has_ended.push_back(false);
+    for (; started < total && resident.size() * size < capacity; started += size) {
+      resident.push_back(std::make_unique<Cluster>(grid, started));
+      grid.has_ended.resize(started + size);
     }
     const bool at_random = grid.schedule != 0 && idle_rounds < kMostIdleRounds;
     if (at_random) std::swap(resident.front(), resident[grid.random() % resident.size()]);
+
     const uint64_t changes = grid.changes;
     Outcome outcome = Outcome::Stuck;
     bool loops = false;
-    for (const auto& block : resident) {
-      outcome = std::max(outcome, take_turn(*block, at_random, loops));
-      if (block->live_warps > 0) continue;
-      check_nothing_in_flight(*block);
-      grid.has_ended[block->number] = true;
-    }
+    for (const auto& cluster : resident)
+      outcome = std::max(outcome, take_turn(*cluster, at_random, loops));
     idle_rounds = grid.changes == changes ? std::min(idle_rounds + 1, kMostIdleRounds) : 0;
-    std::erase_if(resident, [](const auto& block) { return block->live_warps == 0; });
+    std::erase_if(resident, [](const auto& cluster) { return cluster->live_warps() == 0; });
+
     if (loops && started < total && capacity < kMostResidentBlocks) {
       ++capacity;
     } else if (outcome == Outcome::Spun) {
@@ -205,17 +232,19 @@ void survey_grid(Grid& grid) {
   constexpr int kSteps = 4096;
   Survey::Launch& survey = *grid.survey;
   survey.blocks = grid.extents[0] * grid.extents[1] * grid.extents[2];
-  ThreadBlock block(grid, 0);
+  const Cluster cluster(grid, 0);
   try {
-    while (block.live_warps > 0 && grid.steps < kMostSurveyedSteps) {
+    while (cluster.live_warps() > 0 && grid.steps < kMostSurveyedSteps) {
       Outcome outcome = Outcome::Stuck;
-      for (const auto& warp : block.warps) {
-        if (!warp->ended) outcome = std::max(outcome, take_turn(*warp, kSteps));
+      for (const auto& block : cluster.blocks) {
+        for (const auto& warp : block->warps) {
+          if (!warp->ended) outcome = std::max(outcome, take_turn(*warp, kSteps));
+        }
       }
-      if (outcome != Outcome::Advanced && !deliver(block) && outcome <= Outcome::Spun)
-        report_deadlock(block);
+      if (outcome != Outcome::Advanced && !deliver(cluster) && outcome <= Outcome::Spun)
+        report_deadlock(cluster);
     }
-    if (block.live_warps > 0) survey.cut_short = "the block runs for long";
+    if (cluster.live_warps() > 0) survey.cut_short = "the block runs for long";
   } catch (const CheckError& finding) {
     const std::string_view text = finding.what();
     survey.cut_short = text.substr(0, text.find('\n'));

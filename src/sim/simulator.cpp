@@ -75,8 +75,9 @@ Setup prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch,
   }
   for (const Code::Global& global : code->globals) {
     const bool is_mapped = setup.globals.size() < dispatch.maps.size();
-    void* data =
-        is_mapped ? dispatch.maps[global.argument].base : dispatch.tensors[global.argument];
+    void* data = nullptr;
+    if (!global.buffer->is_addressed)
+      data = is_mapped ? dispatch.maps[global.argument].base : dispatch.tensors[global.argument];
     setup.globals.push_back(measure(global, data, dispatch));
   }
   watch_what_is_written(setup);

@@ -49,6 +49,7 @@ class Translator {
   Value variable(const Expr& var);
   Value literal(Type type, uint64_t bits);
   Value operation(const Expr& e);
+  Value operation_on_pairs(Op op, const std::array<Value, 3>& args);
   Value convert(Value value, Type to);
   Value pack(const Expr& e);
   Value choice(const Expr& condition, const Expr& if_true, const Expr& if_false);
@@ -72,6 +73,8 @@ class Translator {
   std::optional<Value> result_of(const Call& call);
   void report(const Call& call);
   void shuffle(const Call& call);
+  void vote(const Call& call);
+  void remote(const Call& call);
   void atomic(const Call& call);
   void barrier(const Call& call);
   void mbarrier(const Call& call);

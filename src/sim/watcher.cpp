@@ -17,7 +17,7 @@ Watcher::Watcher(Warp& warp, const Access& access, Unit unit)
 }
 
 Watcher::Watcher(Warp& warp, const Stamp& work, std::optional<size_t> map)
-    : warp_(warp), stamp_(work), shadow_(warp.grid.finds_races ? &warp.block.shadow : nullptr) {
+    : warp_(warp), stamp_(work), shadow_(warp.grid.finds_races ? &warp.addressed->shadow : nullptr) {
   if (map) watch_global(*map);
 }
 

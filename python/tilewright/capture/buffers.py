@@ -35,6 +35,16 @@ class Buffer(_Tile):
     def __init__(self, native: _core.Buffer) -> None:
         self.native = native
 
+    @staticmethod
+    def of(part: Any) -> Buffer:
+        """The buffer that a region or an element lies in."""
+        if isinstance(part, Buffer | Region):
+            return part if isinstance(part, Buffer) else part.buffer
+        access = part.element and part.element.element() if isinstance(part, Expr) else None
+        if not access:
+            raise error(f"expected a buffer, a region or an element, but got {describe(part)}")
+        return Buffer(access[0])
+
     @property
     def name(self) -> str:
         return self.native.name
@@ -55,6 +65,9 @@ class Buffer(_Tile):
     def data(self) -> Buffer:
         """What `T.Tensor(shape, dtype, data)` makes an alias of."""
         return self
+
+    def access_ptr(self, access_mask: Any = "r", offset: Any = 0, **hints: Any) -> Pointer:
+        return Pointer(self[(0,) * len(self.shape)].native, access_mask in ("r", 1)) + offset
 
     def scope(self) -> str:
         return _SCOPE_NAMES[self.native.scope]
@@ -123,6 +136,29 @@ class Variable(Expr):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         builder().store(self[index].native, lift(value), here())
+
+
+class Pointer:
+    """The address of an element, for an instruction or a foreign function to take."""
+
+    def __init__(self, element: _core.Expr, read_only: bool = False) -> None:
+        self.element = element
+        self.read_only = read_only
+
+    def __add__(self, offset: Any) -> Pointer:
+        """So many elements further on, in row-major order."""
+        access = self.element.element()
+        if access is None or lift(offset).as_int() == 0:
+            return self
+        buffer, index = Buffer(access[0]), [*map(Expr, access[1])]
+        for axis in range(len(index) - 1, 0, -1):
+            total = index[axis] + offset
+            index[axis], offset = total % buffer.shape[axis], total // buffer.shape[axis]
+        index[0] += offset
+        return Pointer(buffer[index].native, self.read_only)
+
+    def __repr__(self) -> str:
+        return f"the address of `{self.element}`"
 
 
 def operand(value: Any) -> _core.Operand:

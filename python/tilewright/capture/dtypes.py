@@ -18,6 +18,13 @@ ALIASES = {
     "long": "int64",
     "uint": "uint32",
     "handle": "uint64",
+    "ptr": "int64",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "tf32": "tfloat32",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
     "float4_e2m1fn_x2": "float4_e2m1fnx2",
 }
 _TORCH_STORAGE = {
@@ -44,6 +51,9 @@ class dtype(str):
         return found
 
     def __call__(self, *value: Any) -> values.Expr:
+        if len(value) == self.lanes > 1:
+            lanes = [values.cast(each, self.scalar).native for each in value]
+            return values.build(_core.pack, lanes)
         if len(value) != 1:
             raise error(f"`T.{self}` casts one value, but was given {len(value)}")
         return values.cast(value[0], self)
@@ -64,6 +74,11 @@ class dtype(str):
         return (self.bits * self.lanes + 7) // 8
 
     itemsize = bytes
+
+    @property
+    def scalar(self) -> dtype:
+        """The type of one lane."""
+        return dtype(self.removesuffix(f"x{self.lanes}"))
 
     @property
     def is_integer(self) -> bool:

@@ -13,7 +13,7 @@ from tilewright.capture import dtypes, parameters
 from tilewright.capture.buffers import Buffer, Variable
 from tilewright.capture.errors import error, here, located, macro_call, origin
 from tilewright.capture.frame import Frame
-from tilewright.capture.parameters import Ref, Tensor
+from tilewright.capture.parameters import Ref, Tensor, ptr
 from tilewright.capture.rewrite import only_child, parameter_names, rewrite
 from tilewright.capture.trace import Trace, current, recording
 from tilewright.capture.values import Expr, describe
@@ -98,6 +98,10 @@ class PrimFunc:
         self.outputs = outputs
         """The positions in `params` of the tensors that `T.empty` made."""
 
+    @property
+    def buffer_map(self) -> dict[Buffer, Buffer]:
+        return {each: each for each in self.params if isinstance(each, Buffer)}
+
     def script(self) -> str:
         return str(self.program)
 
@@ -131,6 +135,8 @@ class FunctionTrace(Trace):
         if isinstance(annotation, Tensor):
             value = annotation.make(name)
             self.builder.add_tensor(value.native, False)
+        elif annotation is ptr:
+            value = Expr(self.builder.add_pointer(name, self.source.loc))
         elif dtype := dtypes.find_dtype(annotation):
             value = Expr(self.builder.add_scalar(name, dtype, self.source.loc))
         else:

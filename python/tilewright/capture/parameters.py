@@ -51,6 +51,13 @@ class StridedTensor(Tensor):
         super().__init__(shape, dtype, strides=strides)
 
 
+class ptr:  # The name makes it a spelling of int64 too.
+    """An address. A call may give a number, or a tensor for the address of its first element."""
+
+    def __new__(cls, *hints: Any) -> Any:
+        return cls
+
+
 class Ref:
     """A macro's parameter that stands for the caller's variable or element."""
 

@@ -14,7 +14,7 @@ from tilewright.capture import dtypes, values
 from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error, unsupported
 from tilewright.capture.functions import PrimFunc
-from tilewright.language import hints, scalars, storage, tiles
+from tilewright.language import layouts, scalars, storage, tiles
 
 TILELANG_VERSION = "0.1.13"
 
@@ -85,8 +85,8 @@ def _contents() -> dict[str, dict[str, Any]]:
             "__file__": tilewright.__file__,
             "__version__": TILELANG_VERSION,
             "DataType": dtypes.dtype,
-            "Layout": hints.Layout,
-            "Fragment": hints.Fragment,
+            "Layout": layouts.Layout,
+            "Fragment": layouts.Fragment,
             "Profiler": profiler.Profiler,
             "set_log_level": _nothing,
         },

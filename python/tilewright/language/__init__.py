@@ -13,7 +13,14 @@ from tilewright.capture.functions import prim_func as prim_func
 from tilewright.capture.parameters import Ref as Ref
 from tilewright.capture.parameters import StridedTensor as StridedTensor
 from tilewright.capture.parameters import Tensor as Tensor
+from tilewright.capture.parameters import ptr as ptr
 from tilewright.language import fp8 as fp8
+from tilewright.language.asynchrony import *
+from tilewright.language.foreign import *
+from tilewright.language.layouts import *
+from tilewright.language.reductions import *
+from tilewright.language.statements import *
+from tilewright.language.warps import *
 from tilewright.language.hints import *
 from tilewright.language.loops import *
 from tilewright.language.scalars import *
@@ -28,6 +35,6 @@ def __getattr__(name: str) -> _Any:
     """An element type. One that we lack fails only in use, since programs list the types."""
     if found := _dtypes.find_dtype(name):
         return found
-    if _re.fullmatch(r"ptr|(float|int|uint)\d\w*", name):
+    if _re.fullmatch(r"(float|int|uint)\d\w*", name):
         return _errors.unsupported(f"T.{name}")
     raise _errors.CompileAttributeError(_errors.here().describe(f"`T.{name}` is not supported"))

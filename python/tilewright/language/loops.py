@@ -10,37 +10,54 @@ from tilewright.capture.control import RecordedLoop, counted_loop
 from tilewright.capture.errors import here
 from tilewright.capture.trace import builder, current
 from tilewright.capture.values import Expr, lift, lift_all, static_int
-from tilewright.language.hints import refuse_thread_layout
+from tilewright.language.layouts import thread_map
 
 __all__ = [
-    "Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll", "Vectorized", "grid",
-    "loop_break", "serial", "unroll", "vectorized",
+    "ClusterKernel", "Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll", "Vectorized", "grid",
+    "loop_break", "parallel", "serial", "unroll", "vectorized",
 ]  # fmt: skip
 
 _Kind = _core.LoopKind
+
+
+def _extents(given: Any, what: str) -> list[int]:
+    return [static_int(count, what) for count in (given if isinstance(given, Sequence) else [given])]
 
 
 class Kernel:
     """Runs its body once for each block of a grid, and gives the block's indices."""
 
     def __init__(
-        self, *blocks: Any, threads: Any = None, is_cpu: bool = False, prelude: str | None = None
+        self,
+        *blocks: Any,
+        threads: Any = None,
+        cluster_dims: Any = None,
+        is_cpu: bool = False,
+        prelude: str | None = None,
     ) -> None:
+        self._cluster = cluster_dims
+        self._prelude = prelude
         self._blocks = blocks or (1,)
         self._threads = 1 if is_cpu else 128 if threads is None else threads
 
     def __enter__(self) -> Any:
         trace = current()
         trace.begin_launch()
-        given = self._threads if isinstance(self._threads, Sequence) else [self._threads]
-        threads = [static_int(count, "`threads`") for count in given]
+        threads = _extents(self._threads, "`threads`")
         indices = trace.builder.open_kernel(lift_all(self._blocks), threads, here())
         trace.enter("launch")
+        if self._cluster is not None:
+            trace.builder.set_cluster(_extents(self._cluster, "`cluster_dims`"), here())
+        if self._prelude:
+            trace.builder.add_foreign_source(self._prelude)
         return Expr(indices[0]) if len(indices) == 1 else tuple(map(Expr, indices))
 
     def __exit__(self, failure: object, *details: object) -> None:
         if failure is None:
             current().leave()
+
+
+ClusterKernel = Kernel
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Any:
@@ -89,9 +106,18 @@ def Parallel(
     annotations: Any = None,
 ) -> Any:
     """The threads share the iterations, each of which runs once, in any order."""
-    refuse_thread_layout(loop_layout)
     sizes = lift_all(extents)
-    return RecordedLoop(lambda builder: builder.open_parallel(sizes, here()))
+
+    def open(builder: _core.Builder) -> list[_core.Expr]:
+        indices = builder.open_parallel(sizes, here())
+        if loop_layout is not None:
+            builder.place_iterations(thread_map(loop_layout), here())
+        return indices
+
+    return RecordedLoop(open)
+
+
+parallel = Parallel
 
 
 def Persistent(domain: Any, wave_size: Any, index: Any, group_size: Any = 8) -> Any:

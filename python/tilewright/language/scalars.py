@@ -21,6 +21,9 @@ __all__ = [
     "log1p", "log2", "max", "max_value", "min", "min_value", "nearbyint", "popcount", "pow",
     "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "tan",
     "tanh", "trunc", "truncdiv", "truncmod",
+    "Broadcast", "__ffs", "abs2", "add2", "byte_perm", "clz", "extract_lane", "fast_rcp", "fma",
+    "fma2", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_fsqrt", "ieee_mul", "ieee_sub",
+    "max2", "min2", "mul2", "sub2",
 ]  # fmt: skip
 
 
@@ -105,6 +108,47 @@ copysign = _function("copysign", _core.copysign, "x1 x2")
 isnan = _function("isnan", _core.is_nan)
 isinf = _function("isinf", _core.is_inf)
 isfinite = _function("isfinite", _core.is_finite)
+
+
+clz = _function("clz", _core.count_leading_zeros)
+__ffs = _function("__ffs", _core.find_first_set)
+byte_perm = _function("byte_perm", _core.permute_bytes, "x y selector")
+
+fma = fma2 = _function("fma", _core.fma, "x y z")
+fast_rcp = _function("fast_rcp", _core.fast_rcp)
+abs2, min2, max2 = abs, min, max
+add2 = _function("add2", _core.add, "x y")
+sub2 = _function("sub2", _core.subtract, "x y")
+mul2 = _function("mul2", _core.multiply, "x y")
+
+
+def _rounded(name: str, operation: Operation, count: int) -> Callable[..., Expr]:
+    def function(*operands: Any, rounding_mode: str = "rn") -> Expr:
+        """Rounded once, to nearest even, even under fast math."""
+        if len(operands) < count or (rounding_mode, *operands[count:]) not in (("rn",), ("rn",) * 2):
+            raise error(f'`T.{name}` takes {count} values, and rounds only to nearest ("rn")')
+        return apply(operation, *operands[:count])
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+ieee_add = _rounded("ieee_add", _core.ieee_add, 2)
+ieee_sub = _rounded("ieee_sub", lambda a, b: _core.ieee_add(a, _core.negate(b)), 2)
+ieee_mul = _rounded("ieee_mul", _core.ieee_mul, 2)
+ieee_fdiv = _rounded("ieee_fdiv", _core.ieee_div, 2)
+ieee_frcp = _rounded("ieee_frcp", lambda x: _core.ieee_div(lift(1), x), 1)
+ieee_fsqrt = _rounded("ieee_fsqrt", _core.ieee_sqrt, 1)
+ieee_fmaf = _rounded("ieee_fmaf", _core.fma, 3)
+
+
+def Broadcast(value: Any, lanes: int) -> Expr:
+    """A packed value with `value` in each lane."""
+    return build(_core.pack, [lift(value)] * values.static_int(lanes, "`lanes`"))
+
+
+def extract_lane(value: Any, lane: int) -> Expr:
+    return build(_core.lane_of, lift(value), values.static_int(lane, "`lane`"))
 
 
 def cast(value: Any, dtype: Any) -> Expr:

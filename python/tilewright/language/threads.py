@@ -19,7 +19,8 @@ __all__ = [
     "device_assert", "dp4a", "get_block_binding", "get_block_bindings", "get_block_extent",
     "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent",
     "get_warp_idx", "print", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_threads",
-    "sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "warp_reduce_max",
+    "sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up", "get_warp_group_idx", "get_warp_idx_sync", "warp_reduce_max",
     "warp_reduce_min", "warp_reduce_sum", "ws",
 ]  # fmt: skip
 
@@ -66,6 +67,13 @@ def get_lane_idx() -> Any:
 
 def get_warp_idx() -> Any:
     return _linear_index() // _WARP
+
+
+get_warp_idx_sync = get_warp_idx
+
+
+def get_warp_group_idx() -> Any:
+    return _linear_index() // _WARPGROUP
 
 
 def thread_binding(
@@ -132,6 +140,14 @@ shfl_down = _shuffle(_core.Intrinsic.SHUFFLE_DOWN)
 
 def tvm_warp_shuffle(mask: Any, value: Any, lane: Any, width: Any, warp_size: Any) -> Expr:
     return shfl_sync(value, lane, width, mask)
+
+
+def tvm_warp_shuffle_up(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
+    return shfl_down(value, offset, width, mask)
 
 
 def _warp_reduction(kind: _core.Reduction) -> Callable[[Any], Expr]:

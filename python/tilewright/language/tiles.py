@@ -11,13 +11,23 @@ from tilewright.capture.buffers import Buffer, Region, Variable, operand, whole_
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder, current
 from tilewright.capture.values import Expr, describe, lift, lift_all, static_int
-from tilewright.language.hints import refuse_thread_layout
+from tilewright.language.layouts import thread_map
 
 __all__ = [
-    "GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_max", "atomic_min",
-    "c2d_im2col", "clear", "copy", "fill", "gemm", "im2col", "reduce", "reduce_absmax",
-    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "transpose",
+    "GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_exchange",
+    "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear",
+    "copy", "fill", "gemm", "im2col", "transpose", "wgmma_gemm",
 ]  # fmt: skip
+
+
+def copy_flags(completion: _core.Completion, eviction: Any, loop_layout: Any) -> _core.CopyFlags:
+    flags = _core.CopyFlags()
+    flags.completion = completion
+    if eviction is not None:
+        flags.eviction = member(_core.Eviction, eviction, "eviction policy")
+    if loop_layout is not None:
+        flags.place(thread_map(loop_layout))
+    return flags
 
 
 def copy(
@@ -32,8 +42,9 @@ def copy(
     annotations: Any = None,
 ) -> None:
     """Copies with a cast. An element stands for the corner of a tile shaped like the other side."""
-    refuse_thread_layout(loop_layout)
-    builder().copy(operand(src), operand(dst), not disable_tma, here())
+    flags = copy_flags(_core.Completion.IN_ORDER, eviction_policy, loop_layout)
+    flags.allow_tma = not disable_tma
+    builder().copy_as(operand(src), operand(dst), flags, here())
 
 
 def fill(buffer: Any, value: Any) -> None:
@@ -102,40 +113,17 @@ def gemm(
     if policy not in tuple(GemmWarpPolicy):
         raise error(f"{policy!r} is not a T.GemmWarpPolicy")
     flags = bool(transpose_A), bool(transpose_B), lift(clear_accum), int(policy)
-    builder().gemm(operand(A), operand(B), operand(C), *flags, here())
+    builder().gemm(operand(A), operand(B), operand(C), *flags, wg_wait != 0, here())
+    if wg_wait > 0:
+        builder().instruct(_core.Intrinsic.GEMM_WAIT, [lift(wg_wait)], here())
 
 
-def reduce(
-    buffer: Any,
-    out: Any,
-    reduce_type: str,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-) -> None:
-    """Combines `buffer` along `dim`. Unless `clear`, the old `out` takes part once."""
-    kind = _member(_core.Reduction, reduce_type, "reduction")
-    flags = static_int(dim, "`dim`"), bool(clear), bool(nan_propagate)
-    builder().reduce(kind, operand(buffer), operand(out), *flags, here())
+def wgmma_gemm(*args: Any, **kwargs: Any) -> None:
+    """`T.gemm` that only starts, and closes a group for `T.wait_wgmma` to count."""
+    gemm(*args, **kwargs, wg_wait=-1)
 
 
-def _reduction(kind: str) -> Callable[..., None]:
-    def reduction(buffer: Any, out: Any, *args: Any, **kwargs: Any) -> None:
-        reduce(buffer, out, kind, *args, **kwargs)
-
-    reduction.__name__ = reduction.__qualname__ = f"reduce_{kind}"
-    return reduction
-
-
-reduce_sum = _reduction("sum")
-reduce_max = _reduction("max")
-reduce_min = _reduction("min")
-reduce_absmax = _reduction("absmax")
-reduce_abssum = _reduction("abssum")
-
-
-def _member(enum: Any, name: str, what: str) -> Any:
+def member(enum: Any, name: str, what: str) -> Any:
     if (member := enum.__members__.get(str(name).upper())) is None:
         known = ", ".join(enum.__members__).lower()
         raise error(f"{name!r} is not a supported {what}", f"use one of {known}")
@@ -154,10 +142,10 @@ def _atomic(kind: _core.Intrinsic) -> Callable[..., Any]:
         trace = current()
         trace.check_unconditional("an atomic")
         spelled = "acquire" if memory_order == "consume" else memory_order or "relaxed"
-        order = _member(_core.MemoryOrder, spelled, "memory order")
+        order = member(_core.MemoryOrder, spelled, "memory order")
         tile = isinstance(value, Buffer | Region)
         if not tile and not isinstance(dst, Buffer | Region):
-            old = Expr(trace.builder.atomic(kind, _element(dst), lift(value), order, here()))
+            old = Expr(trace.builder.atomic(kind, element_of(dst), lift(value), order, here()))
             return old if return_prev else None
         if return_prev:
             raise error("an atomic on a tile cannot return the old values")
@@ -177,9 +165,23 @@ def _atomic(kind: _core.Intrinsic) -> Callable[..., Any]:
 atomic_add = _atomic(_core.Intrinsic.ATOMIC_ADD)
 atomic_max = _atomic(_core.Intrinsic.ATOMIC_MAX)
 atomic_min = _atomic(_core.Intrinsic.ATOMIC_MIN)
+atomic_or = _atomic(_core.Intrinsic.ATOMIC_OR)
+_atomic_swap = _atomic(_core.Intrinsic.ATOMIC_SWAP)
 
 
-def _element(value: Any) -> _core.Expr:
+def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Any:
+    return _atomic_swap(dst, value, memory_order, return_prev=True)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Any:
+    return atomic_or(consecutive(src, 1)[0], 0, memory_order, return_prev=True)
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    _atomic_swap(consecutive(dst, 1)[0], src, memory_order)
+
+
+def element_of(value: Any) -> _core.Expr:
     if not isinstance(value, Expr) or value.element is None:
         raise error(f"expected an element of a buffer, but got {describe(value)}")
     return value.element
@@ -189,7 +191,7 @@ def consecutive(first: Any, count: int) -> list[Expr]:
     """An element, or the start of a buffer, and those that follow it in its last dimension."""
     if isinstance(first, Buffer):
         first = first[(0,) * len(first.shape)]
-    access = _element(first).element()
+    access = element_of(first).element()
     assert access is not None
     *row, column = map(Expr, access[1])
     return [Buffer(access[0])[(*row, column + step)] for step in range(count)]
