@@ -107,6 +107,14 @@ class JITFunction:
             return list(pool.map(compile_one, configs))
 
     @property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.func)
+
+    @property
+    def out_idx(self) -> Any:
+        return self.options.get("out_idx")
+
+    @property
     def is_eager(self) -> bool:
         """Known once the function has been called or traced."""
         return isinstance(self._style, _Eager)

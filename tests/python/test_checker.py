@@ -31,7 +31,9 @@ def finding(kind, body, *tensors, **launch):
 
 
 def lines_in(text):
-    return {int(line) for line in re.findall(r"^\S*test_checker.py:(\d+): (?:error|note)", text, re.M)}
+    return {
+        int(line) for line in re.findall(r"^\S*test_checker.py:(\d+): (?:error|note)", text, re.M)
+    }
 
 
 def exchange(distance, dtype):
@@ -221,7 +223,9 @@ def test_a_scatter_races_only_where_it_stores_different_values(threads):
 
     index = torch.arange(40, dtype=torch.int32)
     index[30], index[4], index[5] = 11, -1, -1
-    assert_equal(run(index, index * 2, zeros(40), threads=threads)(body)[11:13], torch.tensor([22, 24]))
+    assert_equal(
+        run(index, index * 2, zeros(40), threads=threads)(body)[11:13], torch.tensor([22, 24])
+    )
     text = finding("race", body, index, torch.arange(40), zeros(40), threads=threads)
     assert "`C[11]`" in text and "(11)" in text and "(30)" in text
 

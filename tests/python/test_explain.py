@@ -16,7 +16,9 @@ def notes_at(explanation, source):
     """What the text says under the line that holds `source`."""
     lines = explanation.text.splitlines()
     start = next(i for i, line in enumerate(lines) if source in line) + 1
-    end = next(i for i, line in enumerate([*lines, ""]) if i >= start and not re.match(r" +\| +\^", line))
+    end = next(
+        i for i, line in enumerate([*lines, ""]) if i >= start and not re.match(r" +\| +\^", line)
+    )
     return "\n".join(lines[start:end])
 
 
@@ -73,7 +75,10 @@ def test_arguments_decide_a_gather_and_are_left_alone():
 
 @pytest.mark.parametrize(
     ("target", "gemm", "copy"),
-    [("cuda:sm_90a", "wgmma m64n256k16 bfloat16", "TMA load"), ("sim:sm_80", "mma.sync", "cp.async")],
+    [
+        ("cuda:sm_90a", "wgmma m64n256k16 bfloat16", "TMA load"),
+        ("sim:sm_80", "mma.sync", "cp.async"),
+    ],
 )
 def test_a_large_gemm(target, gemm, copy):
     tilewright.install_as_tilelang()
@@ -94,7 +99,10 @@ def test_remarks_stand_at_their_lines():
     @T.prim_func
     def kernel(X: T.Tensor((32, 32))):
         with T.Kernel(1):
-            tile, total = T.alloc_fragment((32, 32), T.float32), T.alloc_fragment((32, 32), T.float32)
+            tile, total = (
+                T.alloc_fragment((32, 32), T.float32),
+                T.alloc_fragment((32, 32), T.float32),
+            )
             T.copy(X, tile)
             for i, j in T.Parallel(32, 32):
                 total[i, j] = tile[i, j] + tile[j, i]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import tilewright
-from tilewright import autotuner, language, layout, math, profiler, targets, testing
+from tilewright import autotuner, language, layout, math, profiler, targets, tensors, testing
 from tilewright.capture import dtypes, values
-from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error, unsupported
-from tilewright.capture.functions import PrimFunc
-from tilewright.language import hints, scalars, storage, tiles
+from tilewright.compat import tir
+from tilewright.language import hints, tiles
 
 TILELANG_VERSION = "0.1.13"
 
@@ -23,8 +23,39 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _constant(value: Any, dtype: Any = None) -> values.Expr:
-    return values.cast(value, dtype) if dtype else values.Expr(values.lift(value))
+def _ignore_postprocessor(callback: Any) -> Any:
+    message = "a callback that edits TileLang's generated CUDA is not called: ours is other text"
+    warnings.warn(message, stacklevel=2)
+    return callback
+
+
+def _global_function(name: str, allow_missing: bool = False) -> None:
+    if not allow_missing:
+        raise error(f"TVM's global function `{name}` is not supported")
+
+
+def _current_device() -> Any:
+    import torch
+
+    return torch.device("cpu" if targets.is_simulated() else f"cuda:{tensors.current_gpu()}")
+
+
+class _Launch:
+    """TileLang's view of the `T.Kernel` that is being traced."""
+
+    @classmethod
+    def Current(cls) -> _Launch:
+        return cls()
+
+    def get_thread_extents(self) -> list[int]:
+        return [language.get_thread_extent(dim) for dim in range(3)]
+
+    def get_num_threads(self) -> int:
+        x, y, z = self.get_thread_extents()
+        return x * y * z
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(language, name)
 
 
 class _Target(str):
@@ -61,23 +92,13 @@ def _contents() -> dict[str, dict[str, Any]]:
     utilities = {
         "get_tensor_supply": profiler.get_tensor_supply,
         "torch_assert_close": testing.torch_assert_close,
+        "get_current_device": _current_device,
         "map_torch_type": lambda name: dtypes.dtype(name).as_torch(),
         "determine_target": _determine_target,
         "determine_fp8_type": language.fp8.determine_fp8_type,
         "determine_torch_fp8_type": language.fp8.determine_torch_fp8_type,
     }
     cache = dict.fromkeys(("clear_cache", "disable_cache", "enable_cache"), _nothing)
-    tir = {name: getattr(scalars, name) for name in scalars.__all__} | {
-        "const": _constant,
-        "IntImm": scalars.Cast,
-        "FloatImm": scalars.Cast,
-        "Var": storage.dynamic,
-        "Min": scalars.min,
-        "Max": scalars.max,
-        "PrimExpr": values.Expr,
-        "PrimFunc": PrimFunc,
-        "Buffer": Buffer,
-    }
     return {
         "tilelang": _public(tilewright)
         | cache
@@ -88,6 +109,7 @@ def _contents() -> dict[str, dict[str, Any]]:
             "Layout": hints.Layout,
             "Fragment": hints.Fragment,
             "Profiler": profiler.Profiler,
+            "register_cuda_postproc": _ignore_postprocessor,
             "set_log_level": _nothing,
         },
         "tilelang.autotuner": _public(autotuner) | {"__all__": autotuner.__all__},
@@ -103,6 +125,7 @@ def _contents() -> dict[str, dict[str, Any]]:
         "tilelang.language": _public(language),
         "tilelang.language.dtypes": {},
         "tilelang.language.fp8": _public(language.fp8),
+        "tilelang.language.kernel": {"KernelLaunchFrame": _Launch},
         "tilelang.layout": _public(layout),
         "tilelang.math": _public(math),
         "tilelang.profiler": _public(profiler),
@@ -112,9 +135,13 @@ def _contents() -> dict[str, dict[str, Any]]:
         "tilelang.utils": utilities,
         "tilelang.utils.tensor": {},
         "tvm": {"DataType": dtypes.dtype},
+        "tvm.ir": {"Op": tir.OPERATIONS, "PrimExpr": values.Expr},
         "tvm.target": {"Target": _Target},
-        "tvm.tir": tir,
-        "tvm.tirx": tir,
+        "tvm.tir": tir.MEMBERS,
+        "tvm.tir.op": {},
+        "tvm.tirx": tir.MEMBERS,
+        "tvm.tirx.op": {},
+        "tvm_ffi": {"get_global_func": _global_function},
     }
 
 
@@ -158,10 +185,10 @@ class _StandIn(ModuleType):
 
 
 class _Importer:
-    """Makes every module under `tilelang` and `tvm` importable."""
+    """Makes every module under `tilelang`, `tvm` and `tvm_ffi` importable."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        ours = name.partition(".")[0] in ("tilelang", "tvm")
+        ours = name.partition(".")[0] in ("tilelang", "tvm", "tvm_ffi")
         return ModuleSpec(name, self, is_package=True) if ours else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
