@@ -76,12 +76,27 @@ class Vectorizer {
         make_store(one->target, select(branch->condition, one->value, other->value), stmt.loc())};
   }
 
+  /// As `8 * i + lane < n` does, for 8 lanes and a multiple of 8 as `n`.
+  static bool flips_between_vectors(const Expr& condition, const Expr& lane, const Facts& facts) {
+    if ((condition->op != Op::Lt && condition->op != Op::Le) ||
+        !is_index(condition->args[0].type()))
+      return false;
+    const Linear gap =
+        facts.linear(condition->args[1] - condition->args[0]) - (condition->op == Op::Lt ? 1 : 0);
+    const Linear by_lane = Linear(lane) * gap.coefficient(lane);
+    const Linear rest = gap - by_lane;
+    const Congruence steps = facts.congruence(rest);
+    return !uses(rest.build(i64), lane) &&
+           facts.bounds(by_lane + steps.remainder).within(0, steps.modulus - 1);
+  }
+
   /// Whether `condition` is the same in all `lane`s.
   static bool is_even(const Expr& condition, const Expr& lane, const Facts& facts) {
     if (!uses(condition, lane)) return true;
     if (condition->op == Op::And || condition->op == Op::Or) {
       return is_even(condition->args[0], lane, facts) && is_even(condition->args[1], lane, facts);
     }
+    if (flips_between_vectors(condition, lane, facts)) return true;
     const Expr first = substitute(condition, {{lane, 0}});
     return facts.with(first).proves(condition) && facts.with(!first).proves(!condition);
   }
@@ -345,13 +360,14 @@ class Vectorizer {
         for (const Binding& known : staged) {
           if (same(known.var, e)) return known.value;
         }
-        // The load may be under a condition, and only global memory forgives a stray index.
-        const bool is_safe = e->buffer->scope == Scope::Global || is_unconditional(e, body) ||
-                             facts.proves(in_bounds(e));
-        const auto p = is_safe && mobility.is_movable(e) ? widest({e}, 1, facts) : std::nullopt;
+        const bool is_sure = is_unconditional(e, body);
+        if (!mobility.is_movable(e) || (!is_sure && !is_harmless(e, facts))) return e;
+        // An offset that was simplified under a condition may stray where that is false.
+        const Expr load = is_sure ? e : facts.simplify(with_offset(e));
+        const auto p = widest({load}, 1, facts);
         if (!p) return e;
         staged.push_back({e, local_at(lanes_for(e, e.type(), before), lane_)});
-        before.push_back(move(staged.back().value, e, *p, loc));
+        before.push_back(move(staged.back().value, load, *p, loc));
         return staged.back().value;
       };
       body = rewrite(body, [&](const Stmt& stmt) {
@@ -367,6 +383,13 @@ class Vectorizer {
     append(before, packs);
     append(before, after);
     return before;
+  }
+
+  /// Whether `load` may run where the program does not ask for it. It must not race with a store,
+  /// and only global memory forgives a stray index.
+  bool is_harmless(const Expr& load, const Facts& facts) const {
+    if (load->buffer->scope == Scope::Global) return context_.is_constant(load->buffer);
+    return context_.options.implicit_barriers && facts.proves(in_bounds(load));
   }
 
   static bool is_unconditional(const Expr& load, const Block& body) {
