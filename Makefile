@@ -4,6 +4,7 @@
 # make test-asan  the C++ tests under sanitizers; also test-tsan, test-asan-gcc and test-tsan-gcc
 # make test-install  `pip install .` and the C++ tests with g++; the examples compiled by TileLang
 # make test-sweeps   the Python tests that are too long for `make test`
+# make test-peers    all tests of TileKernels, and the count of TileOPs' kernels that compile
 # make test-mutants  how many deleted barriers, waits and fences the simulator notices
 # make cppcheck
 # make fuzz       a campaign of the fuzzer, of PROGRAMS programs from SEED on
@@ -20,8 +21,8 @@ CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
 SANITIZED = test-asan test-tsan test-asan-gcc test-tsan-gcc
 
-.PHONY: run test test-full test-install test-sweeps test-mutants $(SANITIZED) fuzz plant-bugs \
-	cppcheck lint format carry setup build module fuzzer
+.PHONY: run test test-full test-install test-sweeps test-peers test-mutants $(SANITIZED) fuzz \
+	plant-bugs cppcheck lint format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -29,11 +30,18 @@ run: module
 test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
+	tools/get-peers
+	$(PYTHON) -m pytest -q tests/peers -m 'not full'
 
-test-full: test test-sweeps test-mutants fuzz $(SANITIZED) test-install cppcheck
+test-full: test test-peers test-sweeps test-mutants fuzz $(SANITIZED) test-install cppcheck
 
 test-sweeps: build
 	$(PYTHON) -m pytest -q -n $(JOBS) --full -m full
+
+test-peers: module
+	tools/get-peers
+	$(PYTHON) -m pytest -q -n $(JOBS) tests/peers
+	PYTHONPATH=python $(PYTHON) tests/peers/tileops_census.py --survey
 
 test-mutants: module
 	PYTHONPATH=python $(PYTHON) tests/python/mutants.py

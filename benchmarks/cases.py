@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright
-from timing import device_microseconds
+from timing import H100_BYTES_PER_MICROSECOND, device_microseconds
 
 tilewright.install_as_tilelang()
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
@@ -21,8 +21,6 @@ import flash_attention
 import fp8_linear
 import rms_norm
 import sparse_attention
-
-H100_BYTES_PER_MICROSECOND = 3004e3  # Reads plus writes, as a large copy reaches.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import time
 
 import torch
 
+H100_BYTES_PER_MICROSECOND = 3004e3  # Reads plus writes, as a large copy reaches.
 ROTATED_BYTES = 200 << 20  # Four times an H100's L2 cache.
 MAX_CALLS = 48
 REPLAYS, DISCARDED = 11, 2

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright import _core, targets, tensors
+from tilewright import _core, targets, tensors, torch_compile
 from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error
 from tilewright.capture.functions import PrimFunc
-from tilewright.capture.values import describe
+from tilewright.capture.values import Expr, describe
 from tilewright.explanation import Explanation
 from tilewright.options import to_options
 from tilewright.profiler import Profiler, TensorSupplyType
@@ -38,11 +40,29 @@ class JITKernel(_core.Launcher):
             raise error(f"expected a function made by @T.prim_func, but got {describe(func)}")
         self.prim_func = func
         self.params = func.params
-        self.out_idx = _outputs(func, out_idx)
-        self._program = func.program.configured(self.out_idx, to_options(pass_configs))
+        self.out_idx = output_positions(func, out_idx)
+        self._options = to_options(pass_configs)
+        self._program = func.program.configured(self.out_idx, self._options)
         self._target = targets.canonical(target)
         super().__init__(self._program, self.out_idx)
         self._code = _core.compile(self._program, self._target, targets.nvrtc_folders())
+        torch_compile.register(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """`torch.compile` follows this method. Python calls the native one in its place."""
+        if "torch._dynamo" in sys.modules and torch_compile.is_tracing():
+            return torch_compile.call_kernel(self, arguments)
+        return super().__call__(*arguments)
+
+    def __init_subclass__(cls) -> None:
+        if cls.__call__ is JITKernel.__call__:
+            _core.call_natively(cls)
+
+    @property
+    def written_inputs(self) -> list[int]:
+        """The positions, among a call's arguments, of the tensors that the kernel writes to."""
+        flags = [flag for i, flag in enumerate(self._program.written) if i not in self.out_idx]
+        return [position for position, flag in enumerate(flags) if flag]
 
     @property
     def report(self) -> _core.Report:
@@ -83,6 +103,17 @@ class JITKernel(_core.Launcher):
     def get_tuner_result(self) -> dict[str, Any]:
         raise error("this kernel did not come from the autotuner")
 
+    def _fill(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """A launch whose outputs the caller has allocated."""
+        arguments = list(inputs)
+        for position, output in sorted(zip(self.out_idx, outputs, strict=True)):
+            arguments.insert(position, output)
+        self._filler(*arguments)
+
+    @functools.cached_property
+    def _filler(self) -> _core.Launcher:
+        return _Filler(self)
+
     # The launcher asks these two on its first call for each kind of device.
 
     def _compile_for(self, on_gpu: bool) -> _core.Code:
@@ -95,8 +126,24 @@ class JITKernel(_core.Launcher):
         return -1 if targets.is_simulated(self.target) else tensors.current_gpu()
 
 
-def _outputs(func: PrimFunc, out_idx: int | Sequence[int] | None) -> list[int]:
-    if out_idx is None:
+_core.call_natively(JITKernel)
+
+
+class _Filler(_core.Launcher):
+    """Runs a kernel's code, and takes its outputs as arguments."""
+
+    def __init__(self, kernel: JITKernel) -> None:
+        super().__init__(kernel.prim_func.program.configured([], kernel._options), [])
+        self._compile_for, self._default_gpu = kernel._compile_for, kernel._default_gpu
+
+
+def input_params(func: PrimFunc, out_idx: int | Sequence[int] | None) -> list[Buffer | Expr]:
+    outputs = output_positions(func, out_idx)
+    return [param for i, param in enumerate(func.params) if i not in outputs]
+
+
+def output_positions(func: PrimFunc, out_idx: int | Sequence[int] | None) -> list[int]:
+    if out_idx is None or out_idx is func.outputs:
         return func.outputs
     name, count = func.program.name, len(func.params)
     if func.outputs:

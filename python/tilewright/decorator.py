@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
-from tilewright import _core
+from tilewright import _core, torch_compile
 from tilewright.capture.dtypes import dtype
 from tilewright.capture.eager import EagerFunction, Signature
 from tilewright.capture.errors import error, here
@@ -32,12 +33,17 @@ def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     A function that returns a `T.prim_func` is lazy: calling it gives the kernel. One whose own body
     launches is eager: calling it runs the kernel and gives its results.
     """
-    options.pop("debug_root_path", None)
-    for unknown in options.keys() - _OPTIONS:
-        raise error(f"`jit` has no option `{unknown}`", f"it has {', '.join(sorted(_OPTIONS))}")
+    options = check_options(options, "jit")
     if isinstance(func, PrimFunc):
         return JITKernel(func, **options)
     return functools.partial(jit, **options) if func is None else JITFunction(func, options)
+
+
+def check_options(options: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    for unknown in options.keys() - _OPTIONS - {"debug_root_path"}:
+        hint = f"it has {', '.join(sorted(_OPTIONS))}"
+        raise error(f"`{owner}` has no option `{unknown}`", hint)
+    return {name: value for name, value in options.items() if name in _OPTIONS}
 
 
 def cache_key(value: Any) -> Any:
@@ -77,11 +83,14 @@ class JITFunction:
         self._style: _Lazy | _Eager | None = _Lazy(func, options)
         if isinstance(plain, FunctionType) and "prim_func" not in plain.__code__.co_names:
             self._source, self._style = Source(func), None
+        torch_compile.register(self)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and torch_compile.is_near():
+            return torch_compile.call_function(self, args, kwargs)
         return (self._style or self._find_style(args, kwargs)).call(args, kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
@@ -118,6 +127,17 @@ class JITFunction:
     def is_eager(self) -> bool:
         """Known once the function has been called or traced."""
         return isinstance(self._style, _Eager)
+
+    @property
+    def run_time_parameters(self) -> tuple[str, ...]:
+        """Those that the kernel of an eager function takes."""
+        if self._style is None and self._source is not None and _looks_eager(self._source):
+            self._style = _Eager(self._source, self.options)
+        return self._style.run_time_parameters if isinstance(self._style, _Eager) else ()
+
+    def _compile_ahead(self, given: inspect.BoundArguments) -> tuple[JITKernel, None]:
+        """For `torch.compile`, which has only the outlines of the tensors."""
+        return self.compile(*given.args, **given.kwargs), None
 
     def _find_style(self, args: Values, kwargs: dict[str, Any]) -> _Lazy | _Eager:
         """A function whose text does not show its style is lazy if it runs as plain Python."""
@@ -198,6 +218,8 @@ class _Eager:
             raise error(f"`{source.name}` is eager, so it takes no `out_idx`", hint, source.loc)
         self.function = EagerFunction(source)
         self.options = options
+        names, static = enumerate(source.parameters), self.function.static
+        self.run_time_parameters = tuple(name for i, name in names if i not in static)
         self.bind = source.binder()
         self.bind_partly = source.binder(dict.fromkeys(source.parameters, _OMITTED))
         self.families: dict[Hashable, _Family] = {}

@@ -177,15 +177,15 @@ class Profiler:
         if manual_check_prog is None:
             raise error("`manual_assert_close` needs `manual_check_prog`")
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        expected = _as_list(reference_program(*inputs))
-        manual_check_prog(_as_list(self.func(*inputs)), expected)
+        expected = as_list(reference_program(*inputs))
+        manual_check_prog(as_list(self.func(*inputs)), expected)
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Fails unless runs on the same inputs agree to five digits."""
         inputs = self._get_inputs()
-        first = _as_list(self.func(*inputs))
+        first = as_list(self.func(*inputs))
         for _ in range(repeat):
-            for again, output in zip(_as_list(self.func(*inputs)), first, strict=True):
+            for again, output in zip(as_list(self.func(*inputs)), first, strict=True):
                 torch_assert_close(
                     again, output, 1e-5, 1e-8, 0, base_name="a later run", ref_name="the first"
                 )
@@ -209,7 +209,7 @@ class Profiler:
         return do_bench(lambda: timed(*inputs), *options)
 
 
-def _as_list(results: Any) -> list[Any]:
+def as_list(results: Any) -> list[Any]:
     if isinstance(results, tuple | list):
         return list(results)
     return [] if results is None else [results]

@@ -1,6 +1,6 @@
 """Runs TileKernels unchanged, on the GPU if there is one, and counts its launch sites by outcome.
 
-This folder needs a process of its own, since it makes `tilelang` mean us and may map torch's devices.
+This folder needs its own process: it makes `tilelang` mean us, and may map torch's devices.
 """
 
 import os
@@ -16,12 +16,15 @@ from tilewright.decorator import JITFunction
 
 touched = []
 """The sites that this test has built or launched, and for each, whether it launched."""
+builds = {}
+"""For each site, its factory and the first arguments that it was given."""
 
 
 class WatchedFunction(JITFunction):
     def __call__(self, *args, **kwargs):
         (site,) = sites.in_code(self.func.__code__)
         touched.append((site, False))
+        builds.setdefault(site, (self.__module__, self.__name__, args, kwargs))
         kernel = super().__call__(*args, **kwargs)
 
         def launch(*arguments):

@@ -1,4 +1,4 @@
-"""Runs host code as if on a Hopper card, with tensors that have no memory, and notes what it builds."""
+"""Runs host code as if on a Hopper card, on tensors without memory, and notes what it builds."""
 
 import contextlib
 import dataclasses

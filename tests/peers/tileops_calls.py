@@ -7,6 +7,7 @@ that would serve it but that the package does not prefer.
 import contextlib
 import functools
 import importlib
+import pkgutil
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from tileops._ops.op_base import Op
 from tileops._utils import forget_device_properties
 from tileops.manifest import primitives
 
+import tileops_extra
+
 
 def _run_directly(boundary, op, inputs, writes, execution):
     written, *_ = boundary._effect(op, inputs, writes)
@@ -23,7 +26,7 @@ def _run_directly(boundary, op, inputs, writes, execution):
     return tuple(result) if isinstance(result, list) else result
 
 
-# On fake tensors, an operator would go through torch's dispatcher and only find its results' shapes.
+# On fake tensors, an operator would go through torch's dispatcher, which only finds shapes.
 _signature_codegen._CompileBoundary.call = _run_directly
 # Nor do such tensors hold values, which for page tables and indices take minutes to make up.
 primitives.GENERATORS.update(dict.fromkeys(primitives.RANDOM_GENERATORS, lambda *arguments: []))
@@ -43,15 +46,22 @@ class Call(NamedTuple):
         return " ".join(filter(None, [*words, self.board]))
 
 
-NOT_FOR_HOPPER = {}
-
-
 def everything():
     for board in ("H100", "H200"):
         for operator, entry in manifest.load_manifest().items():
             for row in entry["workloads"]:
                 for types in row.get("dtype_cases", [{}]):
                     yield Call(operator, row, types, board=board)
+    yield from extra()
+
+
+def extra():
+    for operator, label, changes, dtype in tileops_extra.VARIATIONS:
+        row = next(row for row in manifest.load_workloads(operator) if row["label"] == label)
+        types = dict.fromkeys(row.get("dtype_cases", [{}])[0], dtype)
+        yield Call(operator, {**row, **changes, "label": f"{label} with {changes}"}, types)
+    for name, args, config in tileops_extra.FACTORIES:
+        yield Call(name, {"args": args, "config": config, "label": f"{args} {config}"}, {})
 
 
 @functools.cache
@@ -73,6 +83,14 @@ def make(call, world):
 
 
 def _make(call, world):
+    if "." in call.operator:
+        factory = pkgutil.resolve_name(f"tileops._kernels.{call.operator}")
+        with world.running(call.board):
+            made = factory(*call.row["args"])
+            if call.row["config"] is not None:
+                made(*call.row["config"])
+        return
+
     kind, plan = _plan(call.operator)
     instance = manifest.instantiate(plan, call.row, call.types)
     tensors = {name: spec and _on_host(spec) for name, spec in instance.specs.items()}

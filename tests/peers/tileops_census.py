@@ -16,6 +16,7 @@ import warnings
 import fake_gpu
 import sites
 import tilewright
+from tileops_extra import NOT_FOR_HOPPER
 
 STATE = sites.PEERS / "census.json"
 SECONDS_PER_COMPILE = 120
@@ -59,7 +60,7 @@ def compile_errors(world, calls, reached, fast):
         for build in builds:
             if due := [site for site in build.sites if world.wanted(site) and not errors.get(site)]:
                 message = describe(build.failure) if build.failure else compile_apart(build, fast)
-                errors |= dict.fromkeys(due, message and f"{message}\nfrom {call}")
+                errors.update(dict.fromkeys(due, message and f"{message}\nfrom {call}"))
                 wanted[:] = [site for site in wanted if site not in due]
         for site in wanted:
             reason = describe(failure) if failure else "no longer reached: run with --survey"
@@ -160,7 +161,7 @@ def main():
         for site in chosen:
             print(site, state["errors"][site] or "compiles")
         return any(state["errors"][site] for site in chosen)
-    return report(state["errors"], calls.NOT_FOR_HOPPER, options.verbose) < FLOOR
+    return report(state["errors"], NOT_FOR_HOPPER, options.verbose) < FLOOR
 
 
 if __name__ == "__main__":

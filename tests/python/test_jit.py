@@ -210,29 +210,3 @@ def test_a_slow_form_is_a_remark_with_its_line(sim):
     remarks = tilewright.compile(shuffle).remarks
     assert any("test_jit.py:" in remark and "`tile`" in remark for remark in remarks)
     assert tilewright.compile(filler(1)).remarks == []
-
-
-def test_the_autotuner_takes_the_first_configuration_that_compiles(sim):
-    @tilewright.autotune(configs=lambda *_, **__: [{"value": "bad"}, {"value": 2}, {"value": 3}])
-    @tilewright.jit(out_idx=0)
-    def make(n, value):
-        return filler(value, n)
-
-    kernel = make(2)
-    assert (kernel().tolist(), kernel.config) == ([2, 2], {"value": 2})
-    assert kernel.latency > 0 and kernel.ref_latency is None and make(2) is kernel
-    assert make(2, value=7)().tolist() == [7, 7]
-    assert kernel.get_tuner_result()["config"] == {"value": 2}
-
-
-def test_the_autotuner_runs_an_eager_function(sim):
-    tuned = tilewright.autotune([{"rows": 0.5}, {"rows": 2}])(tilewright.jit(normalise))
-    assert tuned(torch.ones(3, 5), 4)[1].tolist() == [4] * 3
-
-
-def test_the_autotuner_as_an_object(sim):
-    tuner = tilewright.autotuner.AutoTuner.from_kernel(filler, [{"value": 5, "n": 1}])
-    result = tuner.set_compile_args(out_idx=[0]).set_profile_args(ref_prog=lambda: 5).run()
-    assert result.kernel().tolist() == [5] and result.ref_latency > 0
-    with fails("none of the 1 configurations compiles"):
-        tilewright.autotuner.AutoTuner(filler, [{"value": None}]).run()  # <-

@@ -13,7 +13,7 @@ import tilewright
 from tilewright import autotuner, language, layout, math, profiler, targets, tensors, testing
 from tilewright.capture import dtypes, values
 from tilewright.capture.errors import error, unsupported
-from tilewright.compat import tir
+from tilewright.compat import bitblas, emitters, tir
 from tilewright.language import hints, tiles
 
 TILELANG_VERSION = "0.1.13"
@@ -85,7 +85,7 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 def _contents() -> dict[str, dict[str, Any]]:
     """Each module's members. A module inside another becomes a member of it too."""
-    swizzles = {
+    intrinsics = {name: getattr(emitters, name) for name in emitters.__all__} | {
         "get_swizzle_layout": layout.get_swizzle_layout,
         "make_mma_swizzle_layout": layout.make_mma_swizzle_layout,
     }
@@ -100,6 +100,7 @@ def _contents() -> dict[str, dict[str, Any]]:
     }
     cache = dict.fromkeys(("clear_cache", "disable_cache", "enable_cache"), _nothing)
     return {
+        "bitblas.ops": {name: getattr(bitblas, name) for name in bitblas.__all__},
         "tilelang": _public(tilewright)
         | cache
         | {
@@ -113,15 +114,22 @@ def _contents() -> dict[str, dict[str, Any]]:
             "set_log_level": _nothing,
         },
         "tilelang.autotuner": _public(autotuner) | {"__all__": autotuner.__all__},
+        "tilelang.autotuner.tuner": {"AutoTuneImpl": autotuner.tuners.Autotuned},
         "tilelang.cache": {},
         "tilelang.carver.arch.driver": {"get_num_sms": lambda *gpu: targets.multiprocessors()},
         "tilelang.contrib.nvcc": {
             "get_target_compute_version": _compute_version,
             "parse_compute_version": lambda text: tuple(map(int, text.split(".")[:2])),
         },
-        "tilelang.cuda.intrinsics": swizzles,
+        "tilelang.cuda.intrinsics": intrinsics,
+        "tilelang.cuda.intrinsics.macro.wgmma_macro_generator": {
+            # Not the class of this name in the package above.
+            "TensorCoreIntrinEmitter": _Unsupported(
+                "wgmma_macro_generator.TensorCoreIntrinEmitter", (), {}
+            )
+        },
         "tilelang.env": {},
-        "tilelang.intrinsics": swizzles,
+        "tilelang.intrinsics": intrinsics,
         "tilelang.language": _public(language),
         "tilelang.language.dtypes": {},
         "tilelang.language.fp8": _public(language.fp8),
@@ -185,10 +193,10 @@ class _StandIn(ModuleType):
 
 
 class _Importer:
-    """Makes every module under `tilelang`, `tvm` and `tvm_ffi` importable."""
+    """Makes every module of TileLang, TVM and BitBLAS importable."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        ours = name.partition(".")[0] in ("tilelang", "tvm", "tvm_ffi")
+        ours = name.partition(".")[0] in ("bitblas", "tilelang", "tvm", "tvm_ffi")
         return ModuleSpec(name, self, is_package=True) if ours else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

@@ -1,0 +1,191 @@
+"""What `torch.compile` follows in place of a kernel object or a `jit` function.
+
+It traces the `call_` functions below, and runs the `_constant` ones for real while it does, once
+for each graph. They take and give only literals, so our objects go to them by identity.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright import _core, torch_operators
+from tilewright.capture import dtypes
+from tilewright.capture.errors import here
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Values = tuple[Any, ...]
+Size = tuple[int, bool, int]
+"""The position of a tensor among the arguments, whether a stride is meant, and the dimension."""
+
+_callables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_kernels = SimpleNamespace()
+"""Those that lazy functions have given to graphs, which read them from here."""
+
+
+def register(callable: object) -> None:
+    _callables[id(callable)] = callable
+
+
+def is_tracing() -> bool:
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def is_near() -> bool:
+    """Whether it is tracing, or is running plain Python and would trace the next function."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return hook is not None and hook() is not None
+
+
+def _constant(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_constant(dtypes.find_dtype)
+
+
+def call_kernel(kernel: Any, arguments: Values) -> Any:
+    return torch_operators.call(_kernel_operators(id(kernel), len(arguments)), arguments)
+
+
+def call_function(function: Any, args: Values, kwargs: Mapping[str, Any]) -> Any:
+    import torch
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if not is_tracing():
+        return torch.compiler.disable(function.__call__)(*args, **kwargs)
+
+    values, names = (*args, *kwargs.values()), tuple(kwargs)
+    run_time = _run_time_positions(id(function), len(args), names)
+    outline = []
+    for position, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            outline.append(("tensor", value.dim()))
+        else:
+            outline.append(
+                ("literal", 0) if position in run_time and value is not None else _freeze(value)
+            )
+
+    # Only the sizes that select a kernel are fixed in the graph. The others stay symbolic.
+    sizes: Values = ()
+    kind, answer = _resolve(id(function), tuple(outline), names, sizes)
+    while kind == "size":
+        position, is_stride, dimension = answer
+        tensor = values[position]
+        size = tensor.stride(dimension) if is_stride else tensor.size(dimension)
+        sizes += ((answer, guard_scalar(size)),)
+        kind, answer = _resolve(id(function), tuple(outline), names, sizes)
+    if kind == "kernel":
+        return getattr(_kernels, answer)
+    operators, sources = answer
+    return torch_operators.call(operators, [values[x] if given else x for given, x in sources])
+
+
+def _freeze(value: Any) -> Values:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, dtypes.dtype):
+        return "dtype", id(value)
+    if type(value) in (int, float, bool):
+        return "literal", guard_scalar(value)
+    if type(value) in (tuple, list):
+        return type(value).__name__, tuple([_freeze(item) for item in value])
+    if type(value) is dict:
+        return "dict", tuple([_freeze(item) for item in value.items()])
+    return "literal", value
+
+
+def _thaw(frozen: Values) -> Any:
+    kind, content = frozen
+    if kind == "dtype":
+        return next(each for each in dtypes._canonical.values() if id(each) == content)
+    if kind == "literal":
+        return content
+    return {"tuple": tuple, "list": list, "dict": dict}[kind](map(_thaw, content))
+
+
+@_constant
+def _kernel_operators(identity: int, count: int) -> str:
+    kernel = _callables[identity]
+    if count != (wanted := len(kernel.params) - len(kernel.out_idx)):
+        message = f"`{kernel._program.name}` takes {wanted} arguments, but was given {count}"
+        raise _core.ArgumentError(kernel._program.loc.describe(message))
+    return torch_operators.define(kernel)
+
+
+def _bind(function: Any, values: Values, names: tuple[str, ...]) -> Any:
+    count = len(values) - len(names)
+    try:
+        named = dict(zip(names, values[count:], strict=True))
+        return function.signature.bind_partial(*values[:count], **named)
+    except TypeError as mismatch:
+        raise _core.ArgumentError(here().describe(str(mismatch))) from None
+
+
+@_constant
+def _run_time_positions(identity: int, count: int, names: tuple[str, ...]) -> tuple[int, ...]:
+    function = _callables[identity]
+    given = _bind(function, tuple(range(count + len(names))), names).arguments
+    return tuple(given[name] for name in function.run_time_parameters if name in given)
+
+
+class _SizeNeeded(BaseException):
+    pass
+
+
+class _Unknown(NamedTuple):
+    size: Size
+
+    def __int__(self) -> int:
+        raise _SizeNeeded(self.size)
+
+
+class _Outline:
+    """Stands for a tensor, and asks for each of its sizes that is read."""
+
+    def __init__(self, position: int, rank: int, known: Mapping[Size, int]) -> None:
+        self.shape, self._strides = (
+            [known.get(size, _Unknown(size)) for size in sizes]
+            for sizes in ([(position, kind, i) for i in range(rank)] for kind in (False, True))
+        )
+
+    def stride(self, dimension: int) -> Any:
+        return self._strides[dimension]
+
+    def __dlpack__(self) -> None:
+        """Marks it as a tensor."""
+
+
+@_constant
+def _resolve(identity: int, outline: Values, names: tuple[str, ...], sizes: Values) -> Values:
+    """A size that is needed first; or a lazy function's kernel; or how to run an eager one."""
+    function = _callables[identity]
+    values = tuple(
+        _Outline(position, entry[1], dict(sizes)) if entry[0] == "tensor" else _thaw(entry)
+        for position, entry in enumerate(outline)
+    )
+    given = _bind(function, values, names)
+    try:
+        kernel, select = function._compile_ahead(given)
+    except _SizeNeeded as needed:
+        return "size", needed.args[0]
+    if not function.is_eager:
+        setattr(_kernels, name := f"kernel_{id(kernel)}", kernel)
+        return "kernel", name
+
+    positions = _bind(function, tuple(range(len(values))), names).arguments
+    given.apply_defaults()
+    sources = []
+    for name in function.run_time_parameters:
+        if name not in given.arguments:
+            raise _core.ArgumentError(here().describe(f"the argument `{name}` is missing"))
+        sources.append((name in positions, positions.get(name, given.arguments[name])))
+    return "call", (torch_operators.define(kernel, select), tuple(sources))
