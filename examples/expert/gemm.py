@@ -50,7 +50,9 @@ def matmul(M, N, K, blocks=132, cluster=1, stages=4, band=16, block_n=256):
                         (m, n), k, turn = corner(block, round), step * block_k, round * steps + step
                         slot, full = ring.acquire(turn), ring.barrier(turn)
                         T.tma_copy(A[m, k], a[slot, :, :], barrier=full)
-                        T.tma_copy(B[n, k], b[slot, :, :], barrier=full, cluster_mask=2**cluster - 1)
+                        T.tma_copy(
+                            B[n, k], b[slot, :, :], barrier=full, cluster_mask=2**cluster - 1
+                        )
                         ring.commit(turn)
 
             with T.ws(0, 1):

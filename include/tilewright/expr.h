@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "tilewright/type.h"
 #include <vector>
+#include "tilewright/type.h"
 
 namespace tilewright {
 

@@ -243,8 +243,8 @@ Once<Indices<sizeof...(I)>> once(const std::vector<Expr>& indices, const Loc& lo
 /// A launch. Every thread of each block runs the body, and they share the work of tile operations.
 template <size_t N>
 Once<Indices<N>> grid(const Expr (&extents)[N], GridOptions options = {}, const Loc& loc = {}) {
-  return detail::once(detail::open_grid(std::vector(extents, extents + N), options, loc),
-                      loc, std::make_index_sequence<N>());
+  return detail::once(detail::open_grid(std::vector(extents, extents + N), options, loc), loc,
+                      std::make_index_sequence<N>());
 }
 
 /// The threads share the iterations, each of which runs once, in any order.

@@ -1,12 +1,12 @@
 // The builder, method for method, and the program that it makes.
 #include "lang/builder.h"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include "buffer.h"
 #include "ir/print.h"
 #include "lang/ring.h"
 #include "layout/layout.h"
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 
 namespace tilewright::python {
 namespace {
@@ -82,7 +82,8 @@ void bind_enums(nb::module_& module) {
 
 void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, bool transpose_a,
           bool transpose_b, const Expr& clear, int policy, bool async, const Loc& loc) {
-  builder.gemm(a, b, c, {transpose_a, transpose_b, clear, static_cast<WarpPolicy>(policy), async}, loc);
+  builder.gemm(a, b, c, {transpose_a, transpose_b, clear, static_cast<WarpPolicy>(policy), async},
+               loc);
 }
 
 /// Python's `None` is an undefined expression.
@@ -119,8 +120,9 @@ void bind_expert_operations(nb::module_& module, nb::class_<Builder>& builder) {
       .def("wait", &RingBarriers::wait)
       .def("is_ready", &RingBarriers::is_ready)
       .def("commit", &RingBarriers::commit)
-      .def("release", [](const RingBarriers& ring, Builder& b, const Expr& turn, const MaybeExpr& rank,
-                         const Loc& loc) { ring.release(b, turn, rank.value_or(Expr()), loc); });
+      .def("release",
+           [](const RingBarriers& ring, Builder& b, const Expr& turn, const MaybeExpr& rank,
+              const Loc& loc) { ring.release(b, turn, rank.value_or(Expr()), loc); });
 
   builder.def("add_foreign_source", &Builder::add_foreign_source)
       .def("add_pointer", &Builder::add_pointer)
@@ -135,8 +137,10 @@ void bind_expert_operations(nb::module_& module, nb::class_<Builder>& builder) {
       .def("prefetch", &Builder::prefetch)
       .def("finalize", &Builder::finalize)
       .def("update_reducer", &Builder::update_reducer)
-      .def("start_reducer", [](Builder& b, const Buffer& reducer, const MaybeExpr& start,
-                               const Loc& loc) { b.start_reducer(reducer, start.value_or(Expr()), loc); })
+      .def("start_reducer",
+           [](Builder& b, const Buffer& reducer, const MaybeExpr& start, const Loc& loc) {
+             b.start_reducer(reducer, start.value_or(Expr()), loc);
+           })
       .def("scan", &Builder::scan)
       .def("sync_grid", &Builder::sync_grid)
       .def("copy_async", &Builder::copy_async)
@@ -144,10 +148,14 @@ void bind_expert_operations(nb::module_& module, nb::class_<Builder>& builder) {
       .def("pin", &Builder::pin)
       .def("place_iterations", [](Builder& b, const ThreadMapHandle& by,
                                   const Loc& loc) { b.place_iterations(by.map, loc); })
-      .def("place_elements", [](Builder& b, const Buffer& buffer, const ThreadMapHandle& by,
-                                const Loc& loc) { b.annotate({buffer, by.map}, loc); })
-      .def("swizzle", [](Builder& b, const Buffer& buffer, int bytes,
-                         const Loc& loc) { b.annotate({buffer, nullptr, bytes}, loc); })
+      .def("place_elements",
+           [](Builder& b, const Buffer& buffer, const ThreadMapHandle& by, const Loc& loc) {
+             b.annotate({buffer, by.map}, loc);
+           })
+      .def("swizzle",
+           [](Builder& b, const Buffer& buffer, int bytes, const Loc& loc) {
+             b.annotate({buffer, nullptr, bytes}, loc);
+           })
       .def("copy_to_block",
            [](Builder& b, const Operand& from, const Operand& to, const Expr& rank,
               const MaybeExpr& barrier,

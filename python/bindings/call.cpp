@@ -99,7 +99,8 @@ TensorView Call::import_tensor(const Parameter& parameter, nb::handle object) {
   const std::optional<Type> type = dlpack::to_type(tensor.type);
   const std::optional<DeviceId> device = from_dlpack(tensor.device);
   if (!type) {
-    refuse(parameter, format("must be {}, but is {}", parameter.tensor ? parameter.tensor->type.name() : "of a known type",
+    refuse(parameter, format("must be {}, but is {}",
+                             parameter.tensor ? parameter.tensor->type.name() : "of a known type",
                              nb::str(nb::getattr(object, "dtype", nb::none())).c_str()));
   }
   if (!device) refuse(parameter, "is on a device that is neither the CPU nor a CUDA GPU");

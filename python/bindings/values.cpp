@@ -49,13 +49,16 @@ void bind_operations(nb::module_& module) {
       {"ieee_add", ieee_add}, {"ieee_mul", ieee_mul}, {"ieee_div", ieee_div},
       {"multiply_high", multiply_high}});
   // clang-format on
-  define<Ternary>(module, {{"select", select}, {"clamp", clamp}, {"fma", fma}, {"permute_bytes", permute_bytes}});
+  define<Ternary>(
+      module,
+      {{"select", select}, {"clamp", clamp}, {"fma", fma}, {"permute_bytes", permute_bytes}});
   module.def("pack", limited(pack));
   module.def("lane_of", limited(lane_of));
   module.def("substitute", [](const Expr& e, const Expr& var, const Expr& value) {
     return substitute(e, {{var, cast(var.type(), value)}});
   });
-  module.def("variable", [](std::string name, Type type) { return make_var(std::move(name), type); });
+  module.def("variable",
+             [](std::string name, Type type) { return make_var(std::move(name), type); });
   define<Expr (*)(Type, const Expr&)>(module, {{"cast", cast}, {"reinterpret", reinterpret}});
   define<Expr (*)(Type)>(
       module, {{"infinity", infinity}, {"max_value", max_value}, {"min_value", min_value}});

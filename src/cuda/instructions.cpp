@@ -295,8 +295,8 @@ class CallPrinter {
       const Type type = is_pointer ? arg->buffer->type : arg.type();
       const std::string theirs = prelude_.foreign_type(type);
       if (is_pointer) {
-        operands.push_back(format("({}*){}", theirs.empty() ? c_type(type) : theirs,
-                                  values_.byte_pointer(arg)));
+        operands.push_back(
+            format("({}*){}", theirs.empty() ? c_type(type) : theirs, values_.byte_pointer(arg)));
       } else {
         operands.push_back(theirs.empty() ? values_(arg) : bit_cast(theirs, values_(arg)));
       }

@@ -9,9 +9,9 @@
 #include <memory>
 #include <sstream>
 
+#include <array>
 #include "cuda/library.h"
 #include "support/files.h"
-#include <array>
 
 namespace tilewright::cuda {
 namespace {

@@ -342,15 +342,16 @@ using uint = unsigned; using uchar = unsigned char; using ushort = unsigned shor
 }
 
 std::string Prelude::text() const {
-  return foreign_text() + format(
-      R"(using i8 = signed char; using u8 = unsigned char; using i16 = short; using u16 = unsigned short;
+  return foreign_text() +
+         format(
+             R"(using i8 = signed char; using u8 = unsigned char; using i16 = short; using u16 = unsigned short;
 using u32 = unsigned; using i64 = long long; using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
 
 namespace tw {{
 {}}}  // namespace tw
 )",
-      text_);
+             text_);
 }
 
 }  // namespace tilewright

@@ -175,7 +175,8 @@ class KernelPrinter {
 
 std::string print_cuda(const Program& lowered, Gpu gpu) {
   const auto is_foreign = [](const Launch& k) { return calls(k.body, Intrinsic::Foreign); };
-  Prelude prelude(gpu, std::ranges::any_of(lowered.kernels, is_foreign) ? lowered.foreign_source : "");
+  Prelude prelude(gpu,
+                  std::ranges::any_of(lowered.kernels, is_foreign) ? lowered.foreign_source : "");
   std::string kernels;
   for (const Launch& kernel : lowered.kernels) kernels += KernelPrinter(kernel, prelude).print();
   return prelude.text() + kernels;

@@ -166,7 +166,8 @@ std::string Values::declare(const Buffer& buffer) {
 std::string Values::allocation(const Buffer& local) {
   const std::string name = declare(local);
   const std::string aligned = exposed_.contains(local) ? "alignas(16) " : "";
-  if (in_words(local)) return aligned + format("u32 {}[{}] = {{}}", name, pieces(local->bytes(), 4));
+  if (in_words(local))
+    return aligned + format("u32 {}[{}] = {{}}", name, pieces(local->bytes(), 4));
   return aligned + format("{} {}[{}]", c_type(local->type), name, local->elements());
 }
 
@@ -310,7 +311,8 @@ std::string Values::operation(const Expr& e, int at_least) {
   }
   if (e->op == Op::Neg) return format("(-{})", print(a, kUnary));
   if (e->op == Op::Not) return format("({}{})", type.is_bool() ? "!" : "~", print(a, kUnary));
-  if (type.lanes != 1) return call(prelude_.use(format("{}_{}", op_name(e->op), type.name())), e->args);
+  if (type.lanes != 1)
+    return call(prelude_.use(format("{}_{}", op_name(e->op), type.name())), e->args);
   if (e->op >= Op::FastExp2) return call(prelude_.use(op_name(e->op)), e->args);
   if (type.is_float())
     return call(format("::{}{}", math_name(e->op), type == f64 ? "" : "f"), e->args);

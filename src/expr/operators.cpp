@@ -2,10 +2,10 @@
 #include <cmath>
 #include <limits>
 
+#include <bit>
 #include "expr/node.h"
 #include "support/check.h"
 #include "support/formats.h"
-#include <bit>
 
 namespace tilewright {
 namespace {
@@ -208,7 +208,9 @@ Expr pack(const std::vector<Expr>& lanes) {
                   lanes.size(), one.name()));
   }
   const Type type = one.with_lanes(static_cast<int>(lanes.size()));
-  const auto is_rounded = [](const Expr& e) { return e->op == Op::Cast && e->args[0].type() == f32; };
+  const auto is_rounded = [](const Expr& e) {
+    return e->op == Op::Cast && e->args[0].type() == f32;
+  };
   if (is_native_pair(type) && is_rounded(lanes[0]) && is_rounded(lanes[1]))
     return make_expr(Op::Pack, type, {lanes[0]->args[0], lanes[1]->args[0]});
   const Type word = type.total_bits() <= 32 ? u32 : u64;

@@ -3,6 +3,7 @@
 #include "gpu/lowering.h"
 #include "gpu/order_tiles.h"
 #include "gpu/overlap_gemms.h"
+#include "gpu/own_protocols.h"
 #include "gpu/pipelines.h"
 #include "gpu/plan_gemms.h"
 #include "gpu/shared_memory.h"
@@ -13,6 +14,7 @@
 #include "passes/addresses.h"
 #include "passes/arithmetic.h"
 #include "passes/finish.h"
+#include "passes/given_layouts.h"
 #include "passes/infer_layouts.h"
 #include "passes/insert_barriers.h"
 #include "passes/portable_math.h"
@@ -20,8 +22,6 @@
 #include "passes/simplify.h"
 #include "passes/tile_rewrites.h"
 #include "support/check.h"
-#include "gpu/own_protocols.h"
-#include "passes/given_layouts.h"
 
 namespace tilewright {
 namespace {

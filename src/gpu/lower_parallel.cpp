@@ -144,9 +144,10 @@ Block copy_by_hand(const Stmt& stmt, const Place& place, Lowering& lowering) {
   }
 
   if (context.gpu.is_hopper()) {
-    context.remark(loc,
-                   "threads do this copy, and wait for it: TMA needs one type on both sides, rows "
-                   "that start on 16 bytes, and for a load a tensor that the kernel does not write");
+    context.remark(
+        loc,
+        "threads do this copy, and wait for it: TMA needs one type on both sides, rows "
+        "that start on 16 bytes, and for a load a tensor that the kernel does not write");
   }
   const Stmt sync = make_call(Intrinsic::SyncRole, {}, loc);
   Block block{sync, run_by_threads(loop, place, lowering, loc), sync};

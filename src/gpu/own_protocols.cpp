@@ -34,9 +34,10 @@ void check_budgets(const Launch& kernel, const Context& context) {
   int64_t total = 0;
   for (const int64_t budget : budgets) total += budget * kWarpgroupSize;
   if (total <= int64_t{entry} * kernel.threads) return;
-  throw CompileError(last, format("the roles ask for {} registers, but the block starts with {}, {} "
-                                  "for each thread, so this would wait for ever",
-                                  total, entry * kernel.threads, entry));
+  throw CompileError(last,
+                     format("the roles ask for {} registers, but the block starts with {}, {} "
+                            "for each thread, so this would wait for ever",
+                            total, entry * kernel.threads, entry));
 }
 
 }  // namespace

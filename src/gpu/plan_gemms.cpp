@@ -238,7 +238,7 @@ class Planner {
     // ptxas holds each instruction against the registers of the launch, whatever setmaxnreg adds.
     const int room =
         2 * (Gpu::registers(context_.threads + (context_.by_hand ? 0 : kWarpgroupSize)) -
- kRegistersBesideWgmma);
+             kRegistersBesideWgmma);
     for (plan.n = std::min(plan.promote ? 128 : 256, room);
          width % plan.n != 0 || (a.is_integer() && plan.n > 24 && plan.n % 16 != 0);) {
       plan.n -= 8;
@@ -360,8 +360,8 @@ Panels exposed_panels(const Buffer& tile, const Launch& kernel, const Panels* re
   const bool is_operand = any_stmt(kernel.body, [&](const Stmt& stmt) {
     return stmt.as<Gemm>() != nullptr && effects({stmt}).touches(tile);
   });
-  const int width = stated != kernel.annotations.end() ? stated->swizzle_bytes
-                                                       : (is_operand ? 128 : 0);
+  const int width =
+      stated != kernel.annotations.end() ? stated->swizzle_bytes : (is_operand ? 128 : 0);
   const Panels panels = panels_for(*tile, width);
   if (width != Annotation::kOwnOrder &&
       (required == nullptr || required->width_bytes == panels.width_bytes)) {

@@ -58,14 +58,15 @@ std::optional<Block> store_by_warps(const Stmt& stmt, const Place& place, Loweri
   const Expr side = panel % 2;
   Parallel packing = loop;
   const int first_warp = lowering.multipliers().begin / kWarpSize;
-  const Expr target = make_address(
-      staging, {place.thread / kWarpSize - first_warp, side, loop.vars[0] % 16, loop.vars[1] % columns});
+  const Expr target = make_address(staging, {place.thread / kWarpSize - first_warp, side,
+                                             loop.vars[0] % 16, loop.vars[1] % columns});
   packing.body = {{Store{target, store->value}, loc}};
 
   const Expr warp_start = (context.warp - place.threads.begin / kWarpSize) * kWarpSize;
   const Expr corner = box->at(axes, layout.coordinates(warp_start, panel * slots));
-  std::vector<Expr> args{intern(*map, lowering.tensor_maps()),
-                         unswizzled(make_address(staging, {context.warp - first_warp, side, 0, 0}))};
+  std::vector<Expr> args{
+      intern(*map, lowering.tensor_maps()),
+      unswizzled(make_address(staging, {context.warp - first_warp, side, 0, 0}))};
   for (const Expr& coordinate : tma_coordinates(corner)) args.push_back(coordinate);
 
   const Stmt sync = make_call(Intrinsic::SyncWarp, {make_int(u32, -1)}, loc);

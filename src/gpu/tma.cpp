@@ -89,7 +89,8 @@ std::vector<Expr> tma_coordinates(const Expr& address) {
   return coordinates;
 }
 
-Block TmaCopy::issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc, const Expr& ranks) const {
+Block TmaCopy::issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc,
+                     const Expr& ranks) const {
   std::vector<Expr> args{intern(map, maps), unswizzled(shared)};
   if (!stores) args.push_back(barrier);
   if (ranks.defined()) args.push_back(ranks);

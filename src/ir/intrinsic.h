@@ -19,14 +19,14 @@ enum class Intrinsic : uint8_t {
   SyncThreads,  ///< All the threads that the program asked for. Lowering makes it a `Barrier`.
   Barrier,      ///< id, threads. `bar.sync`; 0 threads means all of the block that have not left.
 
-  SyncWarp,      ///< mask.
+  SyncWarp,       ///< mask.
   BarrierSignal,  ///< id, threads. `bar.arrive`: the warp counts, and does not wait.
   BarrierAny,     ///< id, threads, condition -> whether it held in any thread. `bar.red.or`.
   SyncRole,       ///< All the threads of the innermost role. Lowering makes it a `Barrier`.
   Ballot,         ///< condition, mask -> the lanes in which it holds.
   Match,          ///< value, mask -> the lanes that have the same bits.
-  ShuffleIndex,  ///< value, lane, width, mask -> value. Any scalar type.
-  ShuffleXor,    ///< The same operands.
+  ShuffleIndex,   ///< value, lane, width, mask -> value. Any scalar type.
+  ShuffleXor,     ///< The same operands.
   ShuffleUp,
   ShuffleDown,
   AtomicAdd,  ///< @element, value, #`MemoryOrder` -> the old value.
@@ -34,23 +34,23 @@ enum class Intrinsic : uint8_t {
   AtomicOr,  ///< Of the bits, whatever the type.
   AtomicSwap,
   AtomicMin,
-  BarrierInit,    ///< @mbarrier, arrivals.
-  BarrierArrive,  ///< @mbarrier.
-  BarrierExpect,  ///< @mbarrier, bytes. Expects the bytes, then arrives.
-  BarrierWait,    ///< @mbarrier, parity.
+  BarrierInit,      ///< @mbarrier, arrivals.
+  BarrierArrive,    ///< @mbarrier.
+  BarrierExpect,    ///< @mbarrier, bytes. Expects the bytes, then arrives.
+  BarrierWait,      ///< @mbarrier, parity.
   BarrierAddBytes,  ///< @mbarrier, bytes. Expects the bytes, and does not arrive.
-  BarrierTest,    ///< @mbarrier, parity -> whether a wait would be over.
-  FenceProxy,     ///< Orders this thread's shared accesses before those of TMA and wgmma.
-  CopyCommit,     ///< Closes a group of `CopyAsync`.
-  CopyWait,       ///< #groups that may stay pending.
-  CopyArrive,     ///< @mbarrier. One arrival when this thread's copies have landed (`.noinc`).
-  GemmWait,       ///< #groups that may stay pending, then @accumulators that are now ready.
-  GrowRegisters,  ///< #registers.
+  BarrierTest,      ///< @mbarrier, parity -> whether a wait would be over.
+  FenceProxy,       ///< Orders this thread's shared accesses before those of TMA and wgmma.
+  CopyCommit,       ///< Closes a group of `CopyAsync`.
+  CopyWait,         ///< #groups that may stay pending.
+  CopyArrive,       ///< @mbarrier. One arrival when this thread's copies have landed (`.noinc`).
+  GemmWait,         ///< #groups that may stay pending, then @accumulators that are now ready.
+  GrowRegisters,    ///< #registers.
   ShrinkRegisters,
   /// `rank` is a block's number in its cluster, and the address is that of the same place there.
-  RemoteArrive,  ///< @mbarrier, rank.
-  RemoteLoad,    ///< @shared, rank -> value.
-  RemoteStore,   ///< @shared, rank, value.
+  RemoteArrive,   ///< @mbarrier, rank.
+  RemoteLoad,     ///< @shared, rank -> value.
+  RemoteStore,    ///< @shared, rank, value.
   ClusterArrive,  ///< #relaxed.
   ClusterWait,
   AwaitPrevious,  ///< Waits until the launch before this one has ended. `griddepcontrol.wait`.

@@ -5,8 +5,8 @@
 #include "expr/text.h"
 #include "ir/names.h"
 #include "ir/walk.h"
-#include "support/check.h"
 #include "layout/layout.h"
+#include "support/check.h"
 
 namespace tilewright {
 namespace {
@@ -155,8 +155,8 @@ class Printer {
     std::string header = format("for {} in parallel({})", vars, list(s.extents));
     if (s.is_tile_operation) header += ", on tiles";
     if (!s.allow_tma) header += ", no tma";
-    constexpr std::array kCompletions{"",           ", async",    ", by tma",
-                                      ", own async", ", own tma", ", own store"};
+    constexpr std::array kCompletions{"",          ", async",    ", by tma", ", own async",
+                                      ", own tma", ", own store"};
     constexpr std::array kEvictions{"", ", evict first", ", evict last"};
     header += kCompletions[static_cast<size_t>(s.completion)];
     header += kEvictions[static_cast<size_t>(s.eviction)];

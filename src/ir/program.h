@@ -1,9 +1,9 @@
 // A program: a signature, and the kernels that one call launches.
 #pragma once
 
+#include <array>
 #include "ir/form.h"
 #include "ir/stmt.h"
-#include <array>
 
 namespace tilewright {
 
@@ -15,7 +15,7 @@ struct Parameter {
   Expr scalar;          ///< A variable.
   bool output = false;  ///< The call allocates and returns it.
   bool read = false;
-  bool written = false;  ///< A tensor that is neither read nor written may be absent.
+  bool written = false;     ///< A tensor that is neither read nor written may be absent.
   bool is_pointer = false;  ///< A scalar that is an address, for which a tensor may be given.
   Loc loc = Loc::unknown();
 };
@@ -77,11 +77,11 @@ struct Launch {
   Expr thread;              ///< A variable: the thread's index.
   Expr warp;                ///< A variable: `thread / 32`, in a form known to be warp-uniform.
   Block body;
-  int panel = 0;  ///< A hint: visit the grid in bands this wide.
+  int panel = 0;       ///< A hint: visit the grid in bands this wide.
   int min_blocks = 0;  ///< On one multiprocessor, which bounds the registers. 0 leaves it open.
   std::array<int, 3> cluster{1, 1, 1};  ///< Its extents, in blocks.
-  bool cooperative = false;  ///< All its blocks must be resident at once.
-  bool dependent = false;  ///< It may start before the previous kernel has ended.
+  bool cooperative = false;             ///< All its blocks must be resident at once.
+  bool dependent = false;               ///< It may start before the previous kernel has ended.
   std::vector<Annotation> annotations;
 
   int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }

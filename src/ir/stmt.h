@@ -158,7 +158,8 @@ struct Parallel {
   bool is_tile_operation = false;  ///< All threads must agree on the regions that it names.
   /// Which thread runs which iteration. Without one, lowering deals them out as it likes.
   std::shared_ptr<const Layout> layout;
-  /// The program's own choice of that. Iterations that share a thread may then depend on each other.
+  /// The program's own choice of that. Iterations that share a thread may then depend on each
+  /// other.
   std::shared_ptr<const ThreadMap> given;
   Expr multicast;  ///< With `OwnBarrier`: the ranks of the blocks that all make this same copy.
   Eviction eviction = Eviction::Normal;

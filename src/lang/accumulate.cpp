@@ -1,11 +1,11 @@
 // Reducers and scans, which the builder writes in terms of loops and reductions.
 #include <cmath>
 
+#include <utility>
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
 #include "support/integers.h"
-#include <utility>
 
 namespace tilewright {
 

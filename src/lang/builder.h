@@ -4,8 +4,8 @@
 
 #include <unordered_map>
 
-#include "ir/program.h"
 #include <map>
+#include "ir/program.h"
 
 namespace tilewright {
 
@@ -67,8 +67,8 @@ Buffer make_tensor(std::string name, Type type, std::vector<Expr> shape, std::ve
                    const Loc& loc);
 /// An alias of the same row-major bits.
 Buffer view(const Buffer& buffer, Type type, std::vector<Expr> shape, const Loc& loc);
-/// `thread` and `slot` are functions of `index` and `replica`, which are variables that belong to no
-/// builder. `slot` may be undefined.
+/// `thread` and `slot` are functions of `index` and `replica`, which are variables that belong to
+/// no builder. `slot` may be undefined.
 std::shared_ptr<const ThreadMap> map_threads(const std::vector<Expr>& shape, int64_t replicas,
                                              const std::vector<Expr>& index, const Expr& replica,
                                              const Expr& thread, const Expr& slot, const Loc& loc);

@@ -26,7 +26,8 @@ std::shared_ptr<const ThreadMap> map_by(const ThreadOf& thread, const std::vecto
   std::vector<Expr> index(shape.size());
   std::ranges::generate(index, [] { return make_var("i"); });
   const Expr replica = make_var("replica");
-  return map_threads(shape, replicas, index, replica, checked(thread(index, replica), loc), {}, loc);
+  return map_threads(shape, replicas, index, replica, checked(thread(index, replica), loc), {},
+                     loc);
 }
 
 }  // namespace
@@ -106,7 +107,8 @@ void start_load(const Part& from, const Part& to, const Element& barrier, const 
 }
 
 void start_store(const Part& from, const Part& to, const TmaOptions& options, const Loc& loc) {
-  builder(loc).copy_as(from.operand(), to.operand(), flags_for(Completion::StoreGroup, options), loc);
+  builder(loc).copy_as(from.operand(), to.operand(), flags_for(Completion::StoreGroup, options),
+                       loc);
 }
 
 void start_copy(const Part& from, const Part& to, const Loc& loc) {
@@ -167,7 +169,9 @@ Once<std::vector<Expr>> parallel_on(std::vector<Expr> extents, const ThreadOf& t
   return {std::move(index), loc};
 }
 
-void import_source(const std::string& cuda, const Loc& loc) { builder(loc).add_foreign_source(cuda); }
+void import_source(const std::string& cuda, const Loc& loc) {
+  builder(loc).add_foreign_source(cuda);
+}
 
 Expr pointer_to(const Element& element) { return address_of(element); }
 

@@ -1,11 +1,11 @@
 // The instructions that experts write one by one, and calls of foreign functions.
 #include <algorithm>
 
+#include "expr/facts.h"
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
 #include "tilewright/math.h"
-#include "expr/facts.h"
 
 namespace tilewright {
 namespace {
@@ -32,8 +32,9 @@ Expr run_of_words(const Expr& element, int64_t count, const Loc& loc) {
   const int bits = local->type.total_bits();
   const Expr first = simplify(flatten(indices(element), local->shape) * bits / 32);
   if (local->bytes() % 4 != 0 || first.as_int().value_or(0) + count > local->bytes() / 4) {
-    throw CompileError(loc, format("`{}` does not have the {} registers that this instruction takes",
-                                   local->name, count));
+    throw CompileError(
+        loc, format("`{}` does not have the {} registers that this instruction takes", local->name,
+                    count));
   }
   return make_address(make_view(local, local->name, u32, {local->bytes() / 4}, loc), {first});
 }
@@ -41,8 +42,8 @@ Expr run_of_words(const Expr& element, int64_t count, const Loc& loc) {
 /// A name as C++ spells it, with any scopes and template arguments.
 bool is_function_name(std::string_view name) {
   const auto is_allowed = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("_:<>, -*").find(static_cast<char>(c)) !=
-                                       std::string_view::npos;
+    return std::isalnum(c) != 0 ||
+           std::string_view("_:<>, -*").find(static_cast<char>(c)) != std::string_view::npos;
   };
   return !name.empty() && std::ranges::all_of(name, is_allowed);
 }
@@ -108,8 +109,10 @@ Expr Builder::instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Lo
     }
     case LoadMatrix:
     case StoreMatrix:
-      if (const int64_t count = operands[2].as_int().value_or(0); count != 1 && count != 2 && count != 4)
-        throw CompileError(loc, format("a warp moves 1, 2 or 4 matrices, not {}", operands[2].str()));
+      if (const int64_t count = operands[2].as_int().value_or(0);
+          count != 1 && count != 2 && count != 4)
+        throw CompileError(loc,
+                           format("a warp moves 1, 2 or 4 matrices, not {}", operands[2].str()));
       operands = {run_of_words(operands[0], constant(operands[2]), loc),
                   element_in(Scope::Shared, operands[1], loc), operands[2],
                   counted("whether to transpose", operands[3], 0, 1, loc)};
@@ -117,7 +120,8 @@ Expr Builder::instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Lo
     case GrowRegisters:
     case ShrinkRegisters:
       if (constant(counted("a register budget", operands[0], 24, 256, loc)) % 8 != 0)
-        throw CompileError(loc, format("a register budget is a multiple of 8, not {}", operands[0].str()));
+        throw CompileError(
+            loc, format("a register budget is a multiple of 8, not {}", operands[0].str()));
       break;
     case GemmWait:
     case CopyWait:
@@ -167,9 +171,9 @@ void Builder::mma(const Expr& c, const Expr& a, const Expr& b, Type a_type, Type
       total == i32
           ? is_nibbles || (is_byte(a_type) && is_byte(b_type))
           : (a_type == f16 && b_type == f16 && total == f16) ||
-                (total == f32 && ((is_fp8(a_type) && is_fp8(b_type)) ||
-                                  (a_type == b_type &&
-                                   (a_type == f16 || a_type == bf16 || a_type == tf32))));
+                (total == f32 &&
+                 ((is_fp8(a_type) && is_fp8(b_type)) ||
+                  (a_type == b_type && (a_type == f16 || a_type == bf16 || a_type == tf32))));
   if (!exists) {
     throw CompileError(loc, format("the tensor cores do not sum products of {} and {} in {}",
                                    a_type.name(), b_type.name(), total.name()));

@@ -135,8 +135,9 @@ Tile local(std::string name, Type type, std::vector<Expr> shape, const Loc& loc)
 
 Tensor tensor_at(std::string name, const Expr& address, Type type, std::vector<Expr> shape,
                  std::vector<Expr> strides, const Loc& loc) {
-  const Buffer tensor = builder(loc).tensor_at(checked(address, loc), type, checked(std::move(shape), loc),
-                                               checked(std::move(strides), loc), loc);
+  const Buffer tensor =
+      builder(loc).tensor_at(checked(address, loc), type, checked(std::move(shape), loc),
+                             checked(std::move(strides), loc), loc);
   suggest_name(tensor, name);
   return Tensor(tensor);
 }
@@ -225,9 +226,11 @@ void OpenScope::close() {
   }
 }
 
-std::vector<Expr> detail::open_grid(std::vector<Expr> extents, const GridOptions& options, const Loc& loc) {
+std::vector<Expr> detail::open_grid(std::vector<Expr> extents, const GridOptions& options,
+                                    const Loc& loc) {
   Builder& open = builder(loc);
-  std::vector<Expr> block = open.open_kernel(checked(std::move(extents), loc), {options.threads}, loc);
+  std::vector<Expr> block =
+      open.open_kernel(checked(std::move(extents), loc), {options.threads}, loc);
   open.set_cluster({options.cluster.begin(), options.cluster.end()}, loc);
   open.set_min_blocks(options.min_blocks, loc);
   return block;
@@ -316,11 +319,13 @@ void reduce_absmax(const Part& from, const Part& to, ReduceOptions options, cons
 }
 
 void cumsum(const Part& from, const Part& to, ScanOptions options, const Loc& loc) {
-  builder(loc).scan(Reduction::Sum, from.operand(), to.operand(), options.axis, options.reverse, loc);
+  builder(loc).scan(Reduction::Sum, from.operand(), to.operand(), options.axis, options.reverse,
+                    loc);
 }
 
 void cummax(const Part& from, const Part& to, ScanOptions options, const Loc& loc) {
-  builder(loc).scan(Reduction::Max, from.operand(), to.operand(), options.axis, options.reverse, loc);
+  builder(loc).scan(Reduction::Max, from.operand(), to.operand(), options.axis, options.reverse,
+                    loc);
 }
 
 Tile reducer(std::string name, Type type, std::vector<Expr> shape, Combine by, const Loc& loc) {

@@ -1,11 +1,11 @@
 // What belongs to a launch as a whole: its clusters, its mbarriers, its annotations, and barriers
 // over its grid.
+#include <algorithm>
+#include <utility>
 #include "ir/walk.h"
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
-#include <algorithm>
-#include <utility>
 
 namespace tilewright {
 namespace {
@@ -52,16 +52,16 @@ void Builder::set_cluster(std::vector<int> extents, const Loc& loc) {
   int64_t size = extents.size() <= 3 ? 1 : 0;
   for (const int extent : extents) size *= std::clamp(extent, 0, 1 << 10);
   if (size < 1 || size > kLargestCluster) {
-    throw CompileError(loc, format("a cluster has up to three extents and 1 to {} blocks",
-                                   kLargestCluster));
+    throw CompileError(
+        loc, format("a cluster has up to three extents and 1 to {} blocks", kLargestCluster));
   }
   extents.resize(3, 1);
   for (int d = 0; d < 3; ++d) {
     k.cluster[d] = extents[d];
     const Expr extent = block_extent(d, loc);
     const Expr divides = simplify(extent % extents[d] == 0);
-    std::string message =
-        format("the grid's extent {} is no multiple of the cluster's, {}", extent.str(), extents[d]);
+    std::string message = format("the grid's extent {} is no multiple of the cluster's, {}",
+                                 extent.str(), extents[d]);
     if (is_const(divides, 0)) throw CompileError(loc, message);
     if (!is_const(divides, 1)) program_.requirements.push_back({divides, std::move(message), loc});
   }

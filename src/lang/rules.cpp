@@ -4,8 +4,8 @@
 #include "expr/text.h"
 #include "lang/builder.h"
 #include "lang/limits.h"
-#include "support/check.h"
 #include "layout/layout.h"
+#include "support/check.h"
 
 namespace tilewright {
 

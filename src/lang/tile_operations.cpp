@@ -100,9 +100,9 @@ void check_scopes(Completion completion, const Buffer& from, const Buffer& to, c
                       (from->scope == Scope::Shared || from->scope == Scope::Fragment);
   if (completion == Completion::InOrder || (completion == Completion::StoreGroup ? stores : loads))
     return;
-  throw CompileError(loc, format("this asynchronous copy cannot go from {} `{}` to {} `{}`",
-                                 scope_name(from->scope), from->name, scope_name(to->scope),
-                                 to->name))
+  throw CompileError(loc,
+                     format("this asynchronous copy cannot go from {} `{}` to {} `{}`",
+                            scope_name(from->scope), from->name, scope_name(to->scope), to->name))
       .hint("it loads a shared tile from global memory; TMA also stores tiles and fragments");
 }
 
@@ -266,10 +266,10 @@ void Builder::copy_to_block(const Operand& from, const Operand& to, const Expr& 
                             const Expr& barrier, const Loc& loc) {
   check_collective("a copy to another block", loc);
   if (to.buffer()->scope != Scope::Shared || to.buffer()->type.total_bits() < 8) {
-    throw CompileError(loc, format("only whole bytes of another block's shared memory can be "
-                                   "written, and `{}` is a {} buffer of {}",
-                                   to.buffer()->name, scope_name(to.buffer()->scope),
-                                   to.buffer()->type.name()));
+    throw CompileError(
+        loc, format("only whole bytes of another block's shared memory can be "
+                    "written, and `{}` is a {} buffer of {}",
+                    to.buffer()->name, scope_name(to.buffer()->scope), to.buffer()->type.name()));
   }
   const Expr block = settle(cast(i32, rank), loc);
   const auto store = [&](const Expr& target, const Expr& value) {

@@ -18,7 +18,9 @@ bool is_observable(const Parallel& loop, const Expr& thread) {
   walk(loop.body, [&](const Stmt& stmt) {
     if (const auto* allocate = stmt.as<Allocate>()) own.insert(allocate->buffer);
   });
-  const auto is_kept = [&](const Buffer& b) { return b->scope == Scope::Local && !own.contains(b); };
+  const auto is_kept = [&](const Buffer& b) {
+    return b->scope == Scope::Local && !own.contains(b);
+  };
   return loop.completion == Completion::OwnGroup || uses(loop.body, thread) ||
          std::ranges::any_of(storages(loop.body), is_kept) || iterations_may_meet(loop);
 }
@@ -94,8 +96,8 @@ class Adopter {
 
  private:
   void give_up(const std::string& what, bool matters, const Place& place, const Loc& loc) const {
-    const std::string message = format(
-        "{} is not a regular tiling of the {} threads that run here", what, place.threads.count);
+    const std::string message = format("{} is not a regular tiling of the {} threads that run here",
+                                       what, place.threads.count);
     if (!matters) return context_.remark(loc, message + ", and is ignored");
     throw CompileError(loc, message + ", and results could depend on it")
         .hint("a thread's number must be a sum of quotients and remainders of the indices");

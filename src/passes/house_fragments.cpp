@@ -44,7 +44,7 @@ struct Usage {
   bool stored_by_thread_index = false;  ///< As in `f[thread] = ...`.
   bool read_collectively = false;
   bool is_lent_out = false;  ///< A foreign function takes its registers.
-  std::string obstacle;  ///< Why it cannot live in registers.
+  std::string obstacle;      ///< Why it cannot live in registers.
 
   /// The range that all the others contain, if there is one.
   std::optional<ThreadRange> innermost() const {

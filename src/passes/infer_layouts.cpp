@@ -129,7 +129,8 @@ class Inference {
   void enqueue(Site& site) {
     const bool ready = std::ranges::none_of(
         site.uses, [&](const Use& use) { return unreduced_.contains(use.fragment()); });
-    site.rank = {ready, site.loop().layout || can_follow(site), site.size, site.feeds != nullptr, sites_.data() - &site};
+    site.rank = {ready, site.loop().layout || can_follow(site), site.size, site.feeds != nullptr,
+                 sites_.data() - &site};
     undecided_[site.rank] = &site;
   }
 

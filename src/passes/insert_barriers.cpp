@@ -297,8 +297,9 @@ class Inserter {
     if (threads.count == kernel_.threads) return {0, 0};
     if (threads == ThreadRange{0, context_.threads}) return {0, threads.count};
     if (!threads.whole(kWarpSize)) {
-      throw CompileError(loc, format("threads {} to {} need a barrier here, but are not whole warps",
-                                     threads.begin, threads.end() - 1));
+      throw CompileError(loc,
+                         format("threads {} to {} need a barrier here, but are not whole warps",
+                                threads.begin, threads.end() - 1));
     }
     auto [entry, is_new] = ids_.try_emplace({threads.begin, threads.count}, 15);
     while (is_new && !used_ids_.insert(entry->second).second) {

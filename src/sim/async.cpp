@@ -2,6 +2,7 @@
 // and leaves the work for whatever waits for it.
 #include <utility>
 
+#include "sim/clusters.h"
 #include "sim/matrix.h"
 #include "sim/mbarriers.h"
 #include "sim/registers.h"
@@ -9,7 +10,6 @@
 #include "sim/translator.h"
 #include "sim/watcher.h"
 #include "support/check.h"
-#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {

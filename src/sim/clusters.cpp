@@ -27,7 +27,8 @@ void arrive_in_cluster(Warp& warp) {
               "the cluster's barrier is reached by only some threads of a warp");
   }
   if (std::exchange(warp.awaits_cluster, true))
-    throw Fault(Check::Phase, "a warp arrives at the cluster's barrier twice, with no wait between");
+    throw Fault(Check::Phase,
+                "a warp arrives at the cluster's barrier twice, with no wait between");
   ++warp.cluster_arrivals;
   warp.block.cluster.gathering.join(publish(warp));
 }
@@ -68,8 +69,8 @@ void visit_each(Warp& warp, Value rank, FunctionRef<void()> access) {
   for (Mask left = all; left != 0; left &= ~warp.active) {
     const int64_t one = warp.integer(rank, first_lane(left));
     warp.active = 0;
-    for_each_lane(left,
-                  [&](int lane) { warp.active |= warp.integer(rank, lane) == one ? 1U << lane : 0; });
+    for_each_lane(
+        left, [&](int lane) { warp.active |= warp.integer(rank, lane) == one ? 1U << lane : 0; });
     visit(warp, one, access);
   }
   warp.active = all;

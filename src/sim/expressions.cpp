@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include <cmath>
 #include "sim/translator.h"
 #include "support/check.h"
-#include <cmath>
 #include "support/formats.h"
 
 namespace tilewright::sim {
@@ -107,7 +107,9 @@ Value Translator::operation_on_pairs(Op op, const std::array<Value, 3>& args) {
     for_each_lane(warp.active, [&](int lane) {
       uint64_t pair = 0;
       for (const int shift : {0, 16}) {
-        const auto x = [&](int i) { return decode(one, warp.bits(args[i], lane) >> shift & 0xFFFF); };
+        const auto x = [&](int i) {
+          return decode(one, warp.bits(args[i], lane) >> shift & 0xFFFF);
+        };
         const double result = op == Op::Fma   ? std::fma(x(0), x(1), x(2))
                               : op == Op::Min ? std::fmin(x(0), x(1))
                                               : std::fmax(x(0), x(1));

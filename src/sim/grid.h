@@ -4,13 +4,13 @@
 #include <functional>
 #include <random>
 
+#include <unordered_set>
 #include "ir/program.h"
 #include "runtime/formula.h"
 #include "runtime/tensor_map.h"
 #include "sim/lanes.h"
 #include "sim/shadow.h"
 #include "sim/survey.h"
-#include <unordered_set>
 
 namespace tilewright::sim {
 
@@ -96,7 +96,7 @@ struct Grid : Setup {
   const bool finds_races;  ///< Or anything else that takes a shadow.
   Shadow shadow;
   std::unordered_set<uintptr_t> mapped_pages;  ///< That pointers have been seen to lead to.
-  std::vector<bool> has_ended;  ///< For each block that has started.
+  std::vector<bool> has_ended;                 ///< For each block that has started.
   std::mt19937_64 random;
   int64_t steps = 0;
   /// The write that a read misses may be yet to come. So the report of an undefined value waits

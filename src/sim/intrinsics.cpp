@@ -1,6 +1,7 @@
 #include <cstdio>
 
 #include "sim/barriers.h"
+#include "sim/clusters.h"
 #include "sim/matrix.h"
 #include "sim/mbarriers.h"
 #include "sim/registers.h"
@@ -8,7 +9,6 @@
 #include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
-#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {

@@ -146,7 +146,7 @@ struct Warp {
 /// `bar.sync`
 struct NamedBarrier {
   std::vector<Warp*> arrived;
-  int signals = 0;  ///< The warps that have arrived, and do not wait.
+  int signals = 0;   ///< The warps that have arrived, and do not wait.
   int expected = 0;  ///< Warps; zero for all that are live.
   bool vote = false;
   Clock clock;

@@ -13,8 +13,9 @@ std::vector<Stamp>& arrivals(Mbarrier& barrier, int64_t phase) {
 
 /// Lanes that act one after another share an entry.
 void record(std::vector<Stamp>& stamps, const Stamp& stamp) {
-  const bool joins = !stamps.empty() && stamps.back().owner == stamp.owner && stamps.back().block == stamp.block &&
-                     stamps.back().unit == stamp.unit && stamps.back().time == stamp.time;
+  const bool joins = !stamps.empty() && stamps.back().owner == stamp.owner &&
+                     stamps.back().block == stamp.block && stamps.back().unit == stamp.unit &&
+                     stamps.back().time == stamp.time;
   joins ? void(stamps.back().lanes |= stamp.lanes) : stamps.push_back(stamp);
 }
 
@@ -28,8 +29,8 @@ void check_not_lapped(const Warp& warp, const Mbarrier& barrier) {
     const std::string message = format(
         "phase {} of mbarrier `{}` can end before this wait for the phase before is over, and the "
         "wait would then hang (thread {} of {} in `{}`)",
-        barrier.phase, barrier.name, kLanes * wait.owner + first_lane(wait.lanes), barrier.home->block.str(),
-        warp.code.name);
+        barrier.phase, barrier.name, kLanes * wait.owner + first_lane(wait.lanes),
+        barrier.home->block.str(), warp.code.name);
     warp.grid.policy.report(
         Check::Phase,
         make_finding(Check::Phase, loc, message).note(warp.current->loc, "the phase ends here"));
@@ -40,7 +41,7 @@ void check_not_early(const Warp& warp, int lane, Mbarrier& barrier, int64_t awai
   if (awaited < 1) return;
   for (const Stamp& arrival : arrivals(barrier, awaited - 1)) {
     const bool is_own = arrival.unit == Unit::Thread && arrival.owner == warp.index &&
- arrival.block == warp.block.number;
+                        arrival.block == warp.block.number;
     if (is_own || unordered(arrival, warp, lane) == 0 || !warp.wants(Check::Phase)) continue;
     const std::string message = format(
         "this wait for phase {} of mbarrier `{}` can come before phase {} has ended, and would "

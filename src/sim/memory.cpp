@@ -2,12 +2,12 @@
 
 #include <cmath>
 
+#include <sys/mman.h>
+#include <unistd.h>
 #include "sim/registers.h"
 #include "sim/watcher.h"
 #include "support/check.h"
 #include "support/formats.h"
-#include <sys/mman.h>
-#include <unistd.h>
 
 namespace tilewright::sim {
 namespace {
@@ -61,7 +61,8 @@ void check_mapped(const Warp& warp, const Access& access, int lane, uintptr_t ad
   const uintptr_t page = address / page_bytes * page_bytes;
   if (warp.grid.mapped_pages.contains(page)) return;
   // `explain` copies the tensors, but not what they point to.
-  if (warp.grid.survey != nullptr || msync(byte_at(nullptr, static_cast<int64_t>(page)), 1, MS_ASYNC) != 0) {
+  if (warp.grid.survey != nullptr ||
+      msync(byte_at(nullptr, static_cast<int64_t>(page)), 1, MS_ASYNC) != 0) {
     warp.fail(Check::Bounds, lane,
               format("`{}` leads to the address {:#x}, where there is no memory",
                      access.buffer->name, address));

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "sim/barriers.h"
+#include "sim/clusters.h"
 #include "sim/mbarriers.h"
 #include "support/check.h"
-#include "sim/clusters.h"
 
 namespace tilewright::sim {
 namespace {

@@ -112,7 +112,9 @@ def test_a_scan_of_a_region_keeps_its_barriers_when_the_implicit_ones_are_off():
     assert_equal(result, x[1].cumsum(0).flip(0))
 
 
-@pytest.mark.parametrize(("threads", "dim"), [((32, 4), 0), ((4, 32), 1), ((3, 5), 1), ((96, 1), 0)])
+@pytest.mark.parametrize(
+    ("threads", "dim"), [((32, 4), 0), ((4, 32), 1), ((3, 5), 1), ((96, 1), 0)]
+)
 def test_a_reduction_over_one_thread_index(threads, dim):
     x = small(*threads)
 

@@ -43,7 +43,11 @@ def test_counting_bits(dtype):
 
 
 def test_permuting_bytes():
-    low, high, selector = ints(0x33221100, 0x33221100), ints(0x77665544) * ints(1, 1), ints(0x5140, 7)
+    low, high, selector = (
+        ints(0x33221100, 0x33221100),
+        ints(0x77665544) * ints(1, 1),
+        ints(0x5140, 7),
+    )
     assert elementwise(T.byte_perm, low, high, selector).tolist() == [0x55114400, 0x77]
 
 
@@ -115,7 +119,11 @@ def test_one_mma_instruction(name):
     @run(words(torch.cat([a, b])), torch.zeros(16, 8), threads=32)
     def result(X, Y):
         tile, t = T.alloc_shared((24, 8), "int32"), T.get_thread_binding()
-        left, right, acc = T.alloc_local(4, "int32"), T.alloc_local(2, "int32"), T.alloc_local(4, total)
+        left, right, acc = (
+            T.alloc_local(4, "int32"),
+            T.alloc_local(2, "int32"),
+            T.alloc_local(4, total),
+        )
         T.copy(X, tile)
         T.clear(acc)
         T.ptx_ldmatrix(False, 4, tile[t % 16, t // 16 * 4], left)

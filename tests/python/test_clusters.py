@@ -88,7 +88,11 @@ def test_a_remote_read_with_no_barrier_before_it(sim):
 
         @run(small(2, 64), (2,), 2)
         def _(X, Y):
-            tile, t, block = T.alloc_shared(64, "float32"), T.get_thread_binding(), T.get_block_binding()
+            tile, t, block = (
+                T.alloc_shared(64, "float32"),
+                T.get_thread_binding(),
+                T.get_block_binding(),
+            )
             tile[t] = X[block, t]  # <-
             Y[block, t] = T.cluster_load(tile[t], 1 - block)
             T.cluster_sync()
@@ -99,7 +103,11 @@ def test_a_block_that_can_end_while_it_is_read(sim):
 
         @run(small(2, 64), (2,), 2)
         def _(X, Y):
-            tile, t, block = T.alloc_shared(64, "float32"), T.get_thread_binding(), T.get_block_binding()
+            tile, t, block = (
+                T.alloc_shared(64, "float32"),
+                T.get_thread_binding(),
+                T.get_block_binding(),
+            )
             tile[t] = X[block, t]
             T.cluster_sync()
             Y[block, t] = T.cluster_load(tile[t], 1 - block)  # <-

@@ -30,11 +30,19 @@ def test_the_example_takes_the_fast_forms(cluster):
     function = EXAMPLE["matmul"].get_tir(4096, 4096, 4096, cluster=cluster)
     kernel = tilewright.compile(function, target="cuda:sm_90a")
     assert kernel.remarks == []
-    wanted = ["setmaxnreg", "m64n256k16", "stmatrix", "griddepcontrol", *["multicast"] * (cluster - 1)]
+    wanted = [
+        "setmaxnreg",
+        "m64n256k16",
+        "stmatrix",
+        "griddepcontrol",
+        *["multicast"] * (cluster - 1),
+    ]
     assert [text for text in wanted if text not in kernel.get_kernel_source()] == []
 
 
-@sweep(stages=[1, 2, 3], columns=[64, 20, 8], writers=[1, 32, 128], dtype=[torch.int8, torch.float32])
+@sweep(
+    stages=[1, 2, 3], columns=[64, 20, 8], writers=[1, 32, 128], dtype=[torch.int8, torch.float32]
+)
 def test_a_ring_of_tma_loads(target, stages, columns, writers, dtype):
     """Rows that TMA cannot address are copied by the writers themselves."""
     x = small(5, 16, columns, dtype=dtype)
@@ -92,7 +100,9 @@ def test_threads_gather_into_a_tile_that_another_role_multiplies(target):
         tile, full = T.alloc_shared((64, 64), "float16"), T.alloc_barrier(128)
         with T.ws(1):
             for step in T.serial(4):
-                row, column = T.index_to_coordinates(step * 128 + T.get_thread_binding() - 128, (64, 8))
+                row, column = T.index_to_coordinates(
+                    step * 128 + T.get_thread_binding() - 128, (64, 8)
+                )
                 to, source = tile[row, column * 8], X[Rows[row], column * 8]
                 T.ptx_cp_async(T.access_ptr(to, "w"), T.access_ptr(source, "r"), 8)
             T.cp_async_barrier_noinc(full)

@@ -21,7 +21,9 @@ _Kind = _core.LoopKind
 
 
 def _extents(given: Any, what: str) -> list[int]:
-    return [static_int(count, what) for count in (given if isinstance(given, Sequence) else [given])]
+    return [
+        static_int(count, what) for count in (given if isinstance(given, Sequence) else [given])
+    ]
 
 
 class Kernel:

@@ -125,7 +125,10 @@ mul2 = _function("mul2", _core.multiply, "x y")
 def _rounded(name: str, operation: Operation, count: int) -> Callable[..., Expr]:
     def function(*operands: Any, rounding_mode: str = "rn") -> Expr:
         """Rounded once, to nearest even, even under fast math."""
-        if len(operands) < count or (rounding_mode, *operands[count:]) not in (("rn",), ("rn",) * 2):
+        if len(operands) < count or (rounding_mode, *operands[count:]) not in (
+            ("rn",),
+            ("rn",) * 2,
+        ):
             raise error(f'`T.{name}` takes {count} values, and rounds only to nearest ("rn")')
         return apply(operation, *operands[:count])
 
