@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright import _core, targets, tensors, torch_compile
+from tilewright import _core, prelude, targets, tensors, torch_compile
 from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error
 from tilewright.capture.functions import PrimFunc
@@ -42,6 +42,7 @@ class JITKernel(_core.Launcher):
         self.params = func.params
         self.out_idx = output_positions(func, out_idx)
         self._options = to_options(pass_configs)
+        self._options.prelude = prelude.from_flags(compile_flags)
         self._program = func.program.configured(self.out_idx, self._options)
         self._target = targets.canonical(target)
         super().__init__(self._program, self.out_idx)

@@ -13,13 +13,8 @@ import tilewright
 from tilewright import autotuner, language, layout, math, profiler, targets, tensors, testing
 from tilewright.capture import dtypes, values
 from tilewright.capture.errors import error, unsupported
-<<<<<<< HEAD
-from tilewright.capture.functions import PrimFunc
-from tilewright.language import layouts, scalars, storage, tiles
-=======
 from tilewright.compat import bitblas, emitters, tir
-from tilewright.language import hints, tiles
->>>>>>> c70efbfbc59599ee4af50d467fe850698c4c919d
+from tilewright.language import layouts, tiles
 
 TILELANG_VERSION = "0.1.13"
 

@@ -12,7 +12,7 @@ from tilewright.capture.buffers import Buffer
 from tilewright.capture.errors import error
 from tilewright.capture.functions import PrimFunc
 from tilewright.capture.values import Expr
-from tilewright.language import scalars, storage
+from tilewright.language import scalars
 
 
 class _Kind(type):
@@ -34,6 +34,10 @@ def _kind(name: str, make: Callable[..., Any], holds: Callable[[_core.Expr], boo
 
 def _constant(value: Any, dtype: Any = None) -> Expr:
     return values.cast(value, dtype) if dtype else Expr(values.lift(value))
+
+
+def _variable(name: str, dtype: Any = "int32") -> Expr:
+    return Expr(_core.variable(name, dtypes.dtype(dtype)))
 
 
 def _let(var: Any, value: Any, body: Any) -> Expr:
@@ -67,7 +71,7 @@ MEMBERS = {name: getattr(scalars, name) for name in scalars.__all__} | {
     "Op": OPERATIONS,
     "PrimExpr": Expr,
     "PrimFunc": PrimFunc,
-    "Var": _kind("Var", storage.dynamic, lambda e: e.parts()[0] == "var"),
+    "Var": _kind("Var", _variable, lambda e: e.parts()[0] == "var"),
     "call_intrin": _call_intrin,
     "const": _constant,
 }
