@@ -57,7 +57,7 @@ cppcheck: setup
 	mkdir -p build/cppcheck
 	cppcheck --quiet --std=c++20 --enable=warning,performance,portability --inline-suppr \
 		--error-exitcode=1 --cppcheck-build-dir=build/cppcheck -j $(JOBS) -I include -I src \
-		src python/bindings
+		'-DNB_TYPE_CASTER(type,name)=type value;' --force src python/bindings
 
 lint: build/dev/build.ninja
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -30,6 +30,7 @@ void define(nb::module_& module,
 void bind_operations(nb::module_& module) {
   // clang-format off
   define<Unary>(module, {
+      // cppcheck-suppress syntaxError ; it cannot parse an operator's name here.
       {"negate", operator-}, {"bit_not", operator~}, {"logical_not", operator!},
       {"abs", abs}, {"popcount", popcount}, {"exp", exp}, {"exp2", exp2}, {"log", log},
       {"log2", log2}, {"log1p", log1p}, {"sqrt", sqrt}, {"rsqrt", rsqrt}, {"sigmoid", sigmoid},

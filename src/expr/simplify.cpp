@@ -261,6 +261,7 @@ class Simplifier {
     if (k >= 0 && k < INT32_MAX && !may_wrap(a, type)) {
       if (op == Op::And && is_power_of_two(k + 1)) return modulo(a, k + 1, type);
       if (op == Op::Shr && k < 31) return divide(a, int64_t{1} << k, type);
+      // cppcheck-suppress shiftNegativeLHS ; C++20 defines it.
       if (op == Op::Shl && k < 31 && facts_.bounds(a).within(INT32_MIN >> k, INT32_MAX >> k)) {
         return a * (int64_t{1} << k);
       }

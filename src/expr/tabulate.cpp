@@ -61,6 +61,7 @@ std::optional<Table> evaluate(const Expr& e, const std::vector<Axis>& grid, size
       return std::nullopt;
     }
   }
+  // cppcheck-suppress returnStdMoveLocal ; it is a reference.
   return std::move(result);
 }
 

@@ -307,6 +307,7 @@ class Vectorizer {
       return stmt;
     }
     if (store == nullptr && atomic == nullptr) return stmt;
+    // cppcheck-suppress nullPointerRedundantCheck
     const Expr& target = store != nullptr ? store->target : atomic->args[0];
     std::optional<Pieces> p = target->buffer->in_memory() && mobility.is_movable(target)
                                   ? widest({target}, 1, facts)

@@ -21,6 +21,7 @@ struct Operand {
   std::vector<Expr> extents;
 
   Operand(const Buffer& buffer) : Operand(whole(buffer)) {}
+  // cppcheck-suppress passedByValue ; its parts are moved.
   Operand(Region region) : corner(std::move(region.corner)), extents(std::move(region.extents)) {}
   /// `element` is a load or an address.
   explicit Operand(const Expr& element) : corner(address_of(element)) {}

@@ -133,7 +133,8 @@ Tile local(std::string name, Type type, std::vector<Expr> shape, const Loc& loc)
 }
 
 Element var(std::string name, Type type, const Expr& initial, const Loc& loc) {
-  const Element variable = local(std::move(name), type, {1}, loc)({0, loc});
+  const auto cell = local(std::move(name), type, {1}, loc);
+  const Element variable = cell({0, loc});
   variable = initial;
   return variable;
 }

@@ -103,7 +103,7 @@ uint64_t trim(const std::string& folder, uint64_t room_bytes) {
 std::optional<LockedFile> reserve(const std::string& folder, uint64_t bytes, uint64_t limit_bytes) {
   const std::string path = folder + "/tilewright.ledger";
   auto ledger = LockedFile::acquire(path, kPatienceWithLedger);
-  const int64_t today = std::chrono::system_clock::now().time_since_epoch() / 24h;
+  const int64_t today = std::chrono::system_clock::now().time_since_epoch() / std::chrono::days(1);
   const uint64_t room = limit_bytes - bytes;
   uint64_t total = 0;
   int64_t day = 0;

@@ -34,7 +34,8 @@ Host& Host::get() {
 void Host::enqueue(Stream stream, std::function<void()> work) {
   const auto graph =
       stream == nullptr ? nullptr : static_cast<HostStream*>(stream)->capturing.lock();
-  graph ? graph->push_back(std::move(work)) : work();
+  if (!graph) return work();
+  graph->push_back(std::move(work));
 }
 
 DeviceProperties Host::properties() const {

@@ -74,7 +74,8 @@ void Translator::run(const Block& block) {
     loc_ = stmt.loc().known() ? stmt.loc() : outer;
     kept_registers_ = free_register_;
     std::visit(
-        [&]<class Kind>(const Kind& kind) {
+        [&](const auto& kind) {
+          using Kind = std::remove_cvref_t<decltype(kind)>;
           if constexpr (std::is_same_v<Kind, Parallel> || std::is_same_v<Kind, Gemm> ||
                         std::is_same_v<Kind, Reduce>) {
             internal_error("a collective operation has reached the simulator");
