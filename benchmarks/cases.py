@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ tilewright.install_as_tilelang()
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 
 import dynamic_gemm
+import expert.gemm
 import flash_attention
 import fp8_linear
 import rms_norm
@@ -73,6 +74,15 @@ def gemm(size, dynamic=False):
         "static" if dynamic else "cuBLAS",
         peer,
         flops=2 * size**3,
+    )
+
+
+def expert_gemm(size):
+    return replace(
+        gemm(size),
+        name=f"expert-{size}",
+        kernel=partial(expert.gemm.matmul, size, size, size),
+        tiles=tiles("cluster band", (1, 16), (2, 16), (1, 8)),
     )
 
 
@@ -195,6 +205,7 @@ def sparse(queries=4096, tokens=8192, heads=128, top_k=2048):
 CASES = [
     *(gemm(size) for size in (4096, 8192)),
     *(gemm(size, dynamic=True) for size in (4096, 8192)),
+    *(expert_gemm(size) for size in (4096, 8192)),
     *(attention(causal) for causal in (False, True)),
     fp8_gemm(4096),
     norm(),

@@ -194,10 +194,9 @@ Dependence unforeseeable(const Block& body, const Context& context) {
 
 Dependence unforeseeable(const For& loop, const Context& context) {
   // With a barrier in it, the loop may be waiting for what other threads write.
-  const bool may_wait =
-      !context.options.implicit_barriers || contains<While>(loop.body) ||
-      calls(loop.body, Intrinsic::Barrier) || calls(loop.body, Intrinsic::BarrierWait) ||
-      calls(loop.body, Intrinsic::ClusterWait) || calls(loop.body, Intrinsic::SyncThreads);
+  const bool may_wait = !context.options.implicit_barriers || contains<While>(loop.body) ||
+                        calls(loop.body, Intrinsic::Barrier) || context.by_hand ||
+                        calls(loop.body, Intrinsic::SyncThreads);
   const std::set<Buffer> written = effects(loop.body).writes;
   return {loop.body, Expr(), [&](const Buffer& buffer) {
             return written.contains(buffer) ||

@@ -259,7 +259,7 @@ def enormous_expression(A):
 
 def thread_layout(A):
     tile = T.alloc_fragment(4, "int32")
-    T.annotate_layout({tile: T.Fragment((4,), forward_fn=lambda i: (i, 0))})  # <-
+    T.annotate_layout({tile: T.Fragment((4,), forward_fn=lambda i: i)})  # <-
 
 
 MISTAKES = {
@@ -312,7 +312,7 @@ MISTAKES = {
     number_as_name: r"(?s)names of sizes.*T\.float32\(2\)",
     float_size: "`n` cannot be float32",
     enormous_expression: "an expression has more than",
-    thread_layout: "`T.Fragment` layouts are not supported",
+    thread_layout: "gives a thread and a slot",
 }
 
 
