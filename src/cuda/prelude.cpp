@@ -83,12 +83,10 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"from_float4_e2m1fn", R"(DEVICE float from_float4_e2m1fn(u8 x) {
   return __uint_as_float(u32(x & 8) << 28 | u32(x & 7) << 22) * __uint_as_float(253u << 23);
 })"},
-    {"to_float16", R"(DEVICE u16 to_float16(float x) {
-  u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
-})"},
-    {"to_bfloat16", R"(DEVICE u16 to_bfloat16(float x) {
-  u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
-})"},
+    // Not `cvt.rn.f16.f32`: asked for the low byte of its result, ptxas 13.0 converts the number.
+    {"to_float16", "DEVICE u16 to_float16(float x) { return to_float16x2(x, 0); }", "to_float16x2"},
+    {"to_bfloat16", "DEVICE u16 to_bfloat16(float x) { return to_bfloat16x2(x, 0); }",
+     "to_bfloat16x2"},
     {"to_float16x2", R"(DEVICE u32 to_float16x2(float low, float high) {
   u32 y; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y;
 })"},
