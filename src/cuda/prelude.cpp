@@ -54,13 +54,16 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   const float cut = __int2float_rz(x);
   return __float2int_rz(cut) == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
 })"},
+    // Adding a large power of two rounds away the bits that the format lacks. Scaling then gives
+    // its exponent, also where it is subnormal.
     {"narrow", R"(template <int SIGN, int FRACTION, int BIAS, u32 MOST> DEVICE u8 narrow(float x) {
-  const u32 bits = __float_as_uint(x), size = bits & 0x7fffffff, cut = 23 - FRACTION;
-  if (size > 0x7f800000) return (1u << SIGN) - 1;
-  const u32 code = size < (128u - BIAS) << 23
-      ? __float2uint_rn(fabsf(x) * float(1u << (BIAS - 1 + FRACTION)))
-      : (size - ((127u - BIAS) << 23) + (1u << (cut - 1)) - 1 + (size >> cut & 1)) >> cut;
-  return min(code, MOST) | bits >> 31 << SIGN;
+  const u32 cut = 23 - FRACTION;
+  const float size = fminf(fabsf(x), __uint_as_float((MOST << cut) + ((127u - BIAS) << 23)));
+  const float power = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000),
+                            __uint_as_float((128u - BIAS) << 23));
+  const float rounded = fmaf(power, -float(1u << cut), fmaf(power, float(1u << cut), size));
+  const u32 code = __float_as_uint(rounded * __uint_as_float(u32(BIAS) << 23)) >> cut;
+  return code | (x != x ? (1u << SIGN) - 1 : __float_as_uint(x) >> 31 << SIGN);
 })"},
     {"from_float16", R"(DEVICE float from_float16(u16 x) {
   float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
@@ -81,7 +84,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   return __uint_as_float(x == 0 ? 0x400000 : x == 255 ? 0x7fffffff : u32(x) << 23);
 })"},
     {"from_float4_e2m1fn", R"(DEVICE float from_float4_e2m1fn(u8 x) {
-  return __uint_as_float(u32(x & 8) << 28 | u32(x & 7) << 22) * __uint_as_float(253u << 23);
+  return __uint_as_float(int(u32(x) << 28) >> 6 & 0x81c00000) * __uint_as_float(253u << 23);
 })"},
     // Not `cvt.rn.f16.f32`: asked for the low byte of its result, ptxas 13.0 converts the number.
     {"to_float16", "DEVICE u16 to_float16(float x) { return to_float16x2(x, 0); }", "to_float16x2"},
@@ -189,7 +192,7 @@ constexpr auto kDefinitions = std::to_array<Definition>({
 })"},
     // A null that the compiler knew of would make every access through it undefined.
     {"memory", R"(template <class T> DEVICE T* memory() {
-  u64 zero; asm("mov.u64 %0, 0;" : "=l"(zero)); return (T*)__cvta_global_to_generic(zero);
+  T* zero; asm("mov.u64 %0, 0;" : "=l"(zero)); __builtin_assume(__isGlobal(zero)); return zero;
 })"},
     {"bit_cast", R"(template <class To, class From> DEVICE To bit_cast(From x) {
   To y; memcpy(&y, &x, sizeof y); return y;

@@ -1,3 +1,4 @@
+#include "expr/tabulate.h"
 #include "gpu/lowering.h"
 #include "gpu/tma.h"
 #include "passes/audit.h"
@@ -23,6 +24,22 @@ Block once_among_replicas(const Block& body, const Expr& is_first) {
     if (store != nullptr ? !store->target->buffer->in_memory() : !is_call(stmt, Intrinsic::Print))
       return std::nullopt;
     return Block{{If{is_first, {stmt}}, stmt.loc()}};
+  });
+}
+
+/// A register's number may seem to depend on the thread, which is the first axis of `grid`, only
+/// because of padding. That would put the whole array in memory.
+Block fix_register_numbers(const Block& body, const Expr& is_real, const std::vector<Axis>& grid) {
+  const Axis& thread = grid[0];
+  return rewrite_exprs(body, [&](const Expr& e) {
+    if (!is_access(e) || e->buffer->in_memory() || e->args.size() != 1 ||
+        !uses(e->args[0], thread.var)) {
+      return e;
+    }
+    const Expr in_first = substitute(e->args[0], {{thread.var, thread.first}});
+    const std::optional<Table> agrees = tabulate(!is_real || e->args[0] == in_first, grid);
+    const bool is_fixed = agrees && std::ranges::find(*agrees, 0) == agrees->end();
+    return is_fixed ? with_args(e, {in_first}) : e;
   });
 }
 
@@ -165,9 +182,14 @@ Block run_slots(const Parallel& loop, const Layout& layout, const Expr& first, i
   const Expr lane = make_var("lane");
   const Iteration iteration =
       iteration_at(loop, layout, place.rank(), first + step * vector + lane);
-  const Block body{
-      {If{iteration.is_real, substitute(lowering.in_registers(loop.body), iteration.bindings)},
-       loc}};
+  Block work = substitute(lowering.in_registers(loop.body), iteration.bindings);
+  if (loop.layout && layout.is_padded()) {
+    const std::vector<Axis> grid{{place.thread, layout.thread_count(), place.threads.begin},
+                                 {step, count / vector},
+                                 {lane, vector}};
+    work = fix_register_numbers(work, iteration.is_real, grid);
+  }
+  const Block body{{If{iteration.is_real, std::move(work)}, loc}};
   const Stmt lanes(For{lane, vector, body, LoopKind::Vectorized}, loc);
   const bool unrolls = loop.layout || count / vector <= kMostUnrolledSteps;
   return {

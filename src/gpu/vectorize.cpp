@@ -39,6 +39,11 @@ class Vectorizer {
     if (const std::optional<If> branch = body.size() == 1 ? as_branch(first) : std::nullopt) {
       if (auto result = unswitch(*branch, facts)) return *result;
     }
+    if (body.size() > 1 && are_separate_copies(body, facts)) {
+      Block result;
+      for (const Stmt& copy : body) append(result, run({copy}, facts));
+      return result;
+    }
     if (auto direct = body.size() == 1 ? move_directly(first, facts) : std::nullopt) return *direct;
     return stage(body, facts);
   }
@@ -202,6 +207,38 @@ class Vectorizer {
     return guarded(to->buffer->in_memory() ? to : from, p,
                    make_call(Intrinsic::Move, {address_of(to), address_of(from), bytes}, loc),
                    make_store(to, load_of(from), loc));
+  }
+
+  /// Whether no lane of one access names an element that a lane of the other does.
+  bool are_apart(const Expr& a, const Expr& b, const Facts& facts) const {
+    for (int axis = 0; a->buffer == b->buffer && axis < a->buffer->rank(); ++axis) {
+      const Expr& index = a->args[axis];
+      if (index->has_load) continue;
+      const int64_t gap = facts.simplify(index - b->args[axis]).as_int().value_or(0);
+      const Interval reach = facts.bounds(facts.linear(index - at(index, 0)));
+      if (gap != 0 && reach.within(0, std::abs(gap) - 1)) return true;
+    }
+    return false;
+  }
+
+  /// Whether the statements are copies that could each have a loop of their own.
+  bool are_separate_copies(const Block& body, const Facts& facts) const {
+    constexpr size_t kMostCopies = 16;
+    const auto is_copy = [](const Stmt& stmt) {
+      const auto* store = stmt.as<Store>();
+      if (store == nullptr) return false;
+      return (store->value->op == Op::Cast ? store->value->args[0] : store->value)->op == Op::Load;
+    };
+    if (body.size() > kMostCopies || !std::ranges::all_of(body, is_copy)) return false;
+    const std::vector<Access> all = accesses(body);
+    for (const Access& one : all) {
+      const auto meets = [&](const Access& other) {
+        return &other != &one && storage(other.buffer()) == storage(one.buffer()) &&
+               !are_apart(one.element, other.element, facts);
+      };
+      if (one.writes && std::ranges::any_of(all, meets)) return false;
+    }
+    return true;
   }
 
   /// A plain copy needs no registers of its own.

@@ -129,6 +129,11 @@ Place Place::inside(const Stmt& stmt, const Block& inner) const {
 void Place::pass(const Stmt& stmt) {
   if (const auto* let = stmt.as<Let>()) facts.add_binding(let->var, let->value);
   if (is_call(stmt, Intrinsic::Assume)) facts.assume(stmt.as<Call>()->args[0]);
+  const auto* branch = stmt.as<If>();
+  if (branch != nullptr && !branch->then_body.empty() &&
+      is_call(branch->then_body.back(), Intrinsic::Exit) && !jumps_out(branch->then_body)) {
+    facts.assume(!branch->condition);
+  }
 }
 
 void walk(const Block& block, const Place& start,

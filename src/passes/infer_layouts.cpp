@@ -10,6 +10,8 @@
 namespace tilewright {
 namespace {
 
+constexpr int64_t kMostWalkedSlots = 64;
+
 struct Use {
   Expr element;
   bool writes;
@@ -29,6 +31,7 @@ struct Site {
   const Reduce* feeds = nullptr;  ///< It fills this reduction's source, so it must keep its axes.
   std::optional<Layout> layout;
   int64_t size = 0;
+  Grain grain{};
   Rank rank;
 
   const Parallel& loop() const { return *stmt.as<Parallel>(); }
@@ -48,6 +51,20 @@ bool is_repeatable(const Parallel& loop) {
   return !feeds_back;
 }
 
+/// A layout with no threads along the axes in `whole`.
+Layout deal_around(const std::vector<int64_t>& shape, const std::set<int>& whole, int64_t threads,
+                   int64_t vector, int axis) {
+  std::vector<int64_t> rest = shape;
+  for (const int kept : whole) rest[kept] = 1;
+  Layout layout = deal_layout(rest, threads, vector, axis, true);
+  layout.shape = shape;
+  for (const int kept : whole) {
+    layout.registers.insert(kept == axis ? layout.registers.begin() : layout.registers.end(),
+                            {shape[kept], kept, 1});
+  }
+  return layout.tidied();
+}
+
 class Inference {
  public:
   Inference(const Block& body, const Context& context, FragmentLayouts& layouts)
@@ -55,6 +72,8 @@ class Inference {
     walk(body, context.top, [&](const Stmt& stmt, const Place& place) { collect(stmt, place); });
     for (Site& site : sites_) {
       site.size = constant(product(site.loop().extents));
+      site.grain = grain_of(site.loop());
+      note_walked_axes(site);
       site_of_.try_emplace(site.stmt.get(), &site);
       for (const Use& use : site.uses) users_[use.fragment()].push_back(&site);
       enqueue(site);
@@ -114,6 +133,23 @@ class Inference {
     if (!site.uses.empty()) sites_.push_back(std::move(site));
   }
 
+  /// As in `for k in serial(4): for j in parallel(n): y[j] += x[k, j]`, where each thread should
+  /// hold whole columns of `x`.
+  void note_walked_axes(const Site& site) {
+    for (const Use& use : site.uses) {
+      const Buffer& view = use.element->buffer;
+      const auto varies = [&](const Expr& index) {
+        return std::ranges::any_of(site.loop().vars, [&](auto& var) { return uses(index, var); });
+      };
+      if (std::ranges::none_of(use.element->args, varies)) continue;
+      for (int axis = 0; axis < view->rank(); ++axis) {
+        const Expr& index = use.element->args[axis];
+        if (!varies(index) && !index->has_load && !is_const(view->shape[axis], 1))
+          walked_[view->extents()].insert(axis);
+      }
+    }
+  }
+
   bool can_follow(const Site& site) const {
     return std::ranges::any_of(site.uses, [&](const Use& use) {
       const auto reaches = [&](size_t i) {
@@ -167,12 +203,16 @@ class Inference {
 
   Layout seed(const Site& site) const {
     const Parallel& loop = site.loop();
-    Grain grain = grain_of(loop);
+    Grain grain = site.grain;
     // The loops that will follow this one may be the ones that touch memory.
+    // The widest global elements decide: longer vectors of them would leave gaps between lanes.
     for (const Site& other : sites_) {
-      if (grain.vector == 0 && !other.layout && other.size == site.size) {
-        grain.vector = grain_of(other.loop()).vector;
-      }
+      if (other.layout || other.size != site.size) continue;
+      const Grain theirs = other.grain;
+      const bool is_wider = theirs.is_global &&
+                            (!grain.is_global || theirs.vector < grain.vector) &&
+                            theirs.axis + 1 == std::ssize(other.loop().vars);
+      if (grain.vector == 0 || is_wider) grain = {grain.axis, theirs.vector, theirs.is_global};
     }
     std::vector<int64_t> extents;
     for (const Expr& extent : loop.extents) extents.push_back(constant(extent));
@@ -187,8 +227,12 @@ class Inference {
       if (other.feeds != nullptr && other.feeds->source->extents() == extents)
         reduced.push_back(other.feeds->axis);
     }
-    Layout layout = deal_layout(extents, site.threads, grain.vector == 0 ? 4 : grain.vector,
-                                grain.axis, broadcasts, reduced);
+    const int64_t vector = grain.vector == 0 ? 4 : grain.vector;
+    Layout layout = deal_layout(extents, site.threads, vector, grain.axis, broadcasts, reduced);
+    if (const auto walked = walked_.find(extents); walked != walked_.end()) {
+      const Layout whole = deal_around(extents, walked->second, site.threads, vector, grain.axis);
+      if (whole.slots() <= std::max(layout.slots(), kMostWalkedSlots)) layout = whole;
+    }
     if (!is_repeatable(loop)) {
       std::erase_if(layout.threads,
                     [](const Digit& digit) { return digit.axis == Digit::kReplica; });
@@ -295,6 +339,7 @@ class Inference {
   std::map<Buffer, std::vector<Site*>> users_;
   std::map<Site::Rank, Site*, std::greater<>> undecided_;
   std::set<Buffer> unreduced_;
+  std::map<std::vector<int64_t>, std::set<int>> walked_;  ///< By the shape of the fragment.
   std::map<Buffer, int> lent_;  ///< With the number of threads that hold each.
 };
 

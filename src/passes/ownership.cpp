@@ -117,7 +117,7 @@ Grain grain_of(const Parallel& loop) {
     for (int axis = 0; axis < std::ssize(loop.vars); ++axis) {
       if (last.coefficient(loop.vars[axis]) != 1 || weight <= best) continue;
       best = weight;
-      grain = {axis, std::max(1, 128 / buffer->type.total_bits())};
+      grain = {axis, std::max(1, 128 / buffer->type.total_bits()), buffer->scope == Scope::Global};
     }
   }
   return grain;

@@ -29,7 +29,8 @@ std::optional<Layout> loop_layout_for(const Parallel& loop, const Expr& access,
 /// it fill 16 bytes.
 struct Grain {
   int axis;
-  int64_t vector = 0;  ///< 0 if no access says.
+  int64_t vector = 0;      ///< 0 if no access says.
+  bool is_global = false;  ///< Whether an access to global memory says so.
 };
 Grain grain_of(const Parallel& loop);
 
