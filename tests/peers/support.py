@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilewright
 from tilewright import targets
 
 
@@ -23,6 +24,17 @@ def cases(names, *rows):
         for i, row in enumerate(rows)
     ]
     return pytest.mark.parametrize(names, params)
+
+
+def despite(kind, place, call):
+    """Runs a kernel that has a known fault. The simulator must report it, and then overlooks it."""
+    if not targets.is_simulated():
+        return call()
+    with pytest.raises(tilewright.CheckError, match=rf"^\S*/{place}: error: {kind}"):
+        call()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CHECK", f"{kind}=off")
+        return call()
 
 
 def randn(*shape, dtype=torch.float32):

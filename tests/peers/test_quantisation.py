@@ -11,6 +11,7 @@ from support import (
     assert_same_bits,
     cases,
     chosen_experts,
+    despite,
     randint,
     randn,
     routing,
@@ -197,14 +198,21 @@ def test_swiglu_and_per_token_cast(hidden, group, scales, routed, clamp):
     weights = (maps["pos_to_token_topk"], randn(tokens(9, 301), 2)) if routed else (None, None)
     experts = maps["pos_to_expert"] if routed else None
     live = maps["pos_to_expert"] >= (0 if routed else -1)
-    counts = [clamp and torch.zeros(3, dtype=torch.int64).cuda() for _ in range(2)]
+    counts = [clamp and torch.zeros(3, dtype=torch.int64).cuda(), None]
 
     values = reference.swiglu_forward(x * live[:, None], *weights, clamp, counts[0])
     expected = reference.cast(values, "e4m3", (1, group), **SCALES[scales])
-    actual = quant.swiglu_forward_and_per_token_cast(
-        x, "e4m3", group, *weights, experts, **SCALES[scales], swiglu_clamp_value=clamp,
-        clamped_count=counts[1],
-    )  # fmt: skip
+
+    def cast():
+        counts[1] = clamp and torch.zeros_like(counts[0])
+        options = {**SCALES[scales], "swiglu_clamp_value": clamp, "clamped_count": counts[1]}
+        return quant.swiglu_forward_and_per_token_cast(
+            x, "e4m3", group, *weights, experts, **options
+        )
+
+    # Where a tile has several rows, those that are padding get whatever the registers held.
+    place = "swiglu_forward_and_per_token_cast_kernel.py:160"
+    actual = despite("undefined", place, cast) if routed and hidden < 2048 else cast()
     rows = [(codes.view(torch.uint8)[live], each[live]) for codes, each in (actual, expected)]
     assert_nearly_same_cast(*rows, hidden // group)
     if clamp:

@@ -1,5 +1,7 @@
 """TileKernels' kernels for mixtures of experts."""
 
+from functools import partial
+
 import torch
 from tile_kernels import moe
 from tile_kernels import torch as reference
@@ -10,6 +12,7 @@ from support import (
     assert_same_bits,
     cases,
     chosen_experts,
+    despite,
     randint,
     randn,
     routing,
@@ -81,7 +84,9 @@ def test_top2_sum_gate(experts, k, groups, kept, scoring, optional):
     fixed[1] = fixed[0].clone()
 
     expected = reference.top2_sum_gate(*arguments, unmapped_topk_idx=fixed[0] if optional else None)
-    actual = moe.top2_sum_gate(*arguments, unmapped_topk_idx=fixed[1] if optional else None)
+    gate = partial(moe.top2_sum_gate, *arguments, unmapped_topk_idx=fixed[1] if optional else None)
+    # A lane that has no expert compares an index that it never set.
+    actual = gate() if experts >= 128 else despite("undefined", "top2_sum_gate_kernel.py:247", gate)
     assert_same_bits([actual[0], fixed[1]], [expected[0], fixed[0]])
     assert_close(actual[1], expected[1])
 
@@ -89,9 +94,21 @@ def test_top2_sum_gate(experts, k, groups, kept, scoring, optional):
 @cases("experts, k, alignment", (9, 2, 16), (72, 8, 128), (288, 6, 64))
 def test_fused_mapping(experts, k, alignment):
     chosen = chosen_experts(tokens(301, 4001), experts, k)
-    *actual, sizes = moe.get_fused_mapping(chosen, experts, 0, alignment)
+    mapping = partial(moe.get_fused_mapping, chosen, experts, 0, alignment)
+    # Lanes read a counter that one of them then updates, with no `sync_warp` between.
+    *actual, sizes = despite("race", "get_fused_mapping_kernel.py:155", mapping)
     expected = routing(chosen, experts, alignment)
-    assert_same_bits(actual, expected.values())
+    to_expert, to_token, to_choice, to_position, *bounds = actual
+    assert_same_bits([to_expert, *bounds], [list(expected.values())[i] for i in (0, 4, 5, 6)])
+    # The choices of one expert may come in any order.
+    made = chosen.flatten() >= 0
+    positions = to_position.flatten()[made]
+    assert torch.equal(to_position >= 0, chosen >= 0) and torch.equal(
+        to_choice >= 0, to_expert >= 0
+    )
+    assert torch.equal(to_choice[positions].long(), made.nonzero().flatten())
+    assert torch.equal(to_expert[positions].long(), chosen.flatten()[made])
+    assert torch.equal(to_token, to_choice // k)
     assert sizes == expected["num_tokens_per_expert"].tolist()
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NoReturn
 
 from tilewright._core import CompileError, Loc
@@ -27,9 +28,15 @@ class CompileAttributeError(CompileError, AttributeError):
 def here() -> Loc:
     """The innermost line on the stack that is not ours."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or _is_generated(frame)):
         frame = frame.f_back
     return Loc(frame.f_code.co_filename, frame.f_lineno, macro_call.get())
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """As the `__init__` of one of our dataclasses is."""
+    generated = frame.f_code.co_filename == "<string>"
+    return generated and frame.f_globals.get("__file__", "").startswith(_PACKAGE)
 
 
 def origin(failure: BaseException) -> Loc:
