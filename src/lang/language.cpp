@@ -143,7 +143,8 @@ Tensor tensor_at(std::string name, const Expr& address, Type type, std::vector<E
 }
 
 Element var(std::string name, Type type, const Expr& initial, const Loc& loc) {
-  const Element variable = local(std::move(name), type, {1}, loc)({0, loc});
+  const auto cell = local(std::move(name), type, {1}, loc);
+  const Element variable = cell({0, loc});
   variable = initial;
   return variable;
 }
