@@ -22,6 +22,8 @@ def from_flags(flags: str | Iterable[str] | None) -> str:
     macros = [value.partition("=") for name, value in options if name == "-D"]
     lines = [f"#define {name} {value if equals else 1}" for name, equals, value in macros]
     seen: set[Path] = set()
+    if any(name == "-include" for name, _ in options):
+        lines.append("#define __builtin_memcpy memcpy")  # nvcc has it, and NVRTC does not.
     for header in (value for name, value in options if name == "-include"):
         if (path := _find(header, [Path(), *folders])) is None:
             raise error(f"`compile_flags` includes {header}, which does not exist")

@@ -90,6 +90,8 @@ class World:
         except Exception as failure:
             for build in self._traces.values():
                 self.builds.append(Build(build.sites, failure=build.failure or failure))
+            if not self._traces:
+                self.builds.append(Build(sites.in_code(factory.__code__), failure=failure))
             raise
         if build := self._traces.pop(function, None):
             build.options = options

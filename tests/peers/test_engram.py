@@ -6,9 +6,8 @@ from tile_kernels import engram, get_num_sms
 from tile_kernels.torch import engram as reference
 
 import tilewright
-from tilewright import targets
-
 from support import assert_close, assert_same_bits, cases, randint, randn, tokens
+from tilewright import targets
 
 BF16 = torch.bfloat16
 HEADS, CLAMP, EPS = 4, 1e-6, 1e-20

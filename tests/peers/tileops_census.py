@@ -70,7 +70,9 @@ def compile_errors(world, calls, reached, fast):
 
 def describe(failure):
     text = str(failure) if isinstance(failure, tilewright.Error) else repr(failure)
-    return text.replace(f"{sites.PEERS}/", "")
+    if "NVRTC" in text.partition("\n")[0]:
+        text = "\n".join(line for line in text.splitlines() if re.search("error|fatal|ptxas", line))
+    return text.replace(f"{sites.PEERS}/", "")[:4000]
 
 
 def compile_apart(build, fast):
@@ -79,7 +81,7 @@ def compile_apart(build, fast):
     if (child := os.fork()) == 0:
         try:
             signal.alarm(SECONDS_PER_COMPILE)
-            os.write(writer, compile_error(build, fast)[:4000].encode())
+            os.write(writer, compile_error(build, fast).encode())
         finally:
             os._exit(0)
     os.close(writer)
@@ -103,9 +105,9 @@ def compile_error(build, fast):
 def cause(message):
     """The message without its place, and without the names and numbers of one kernel."""
     lines = message.splitlines()
-    text = next((line for line in lines[1:] if "error" in line and "NVRTC" in lines[0]), lines[0])
+    text = next((line for line in lines[1:] if "NVRTC" in lines[0]), lines[0])
     text = re.sub(r"^.*?error: ", "", text)
-    text = re.sub(r"`([^`]*)`", lambda m: m[0] if re.match(r"T\.|t[iv]", m[1]) else "`_`", text)
+    text = re.sub(r"`([^`]*)`", lambda m: m[0] if re.match(r"\w+\.\w", m[1]) else "`_`", text)
     return re.sub(r"\b\d+\b", "N", text)[:160]
 
 
@@ -144,7 +146,7 @@ def main():
 
     state = json.loads(STATE.read_text()) if STATE.exists() else {"errors": {}}
     if options.survey or "reached" not in state:
-        state["reached"] = survey(world, calls)
+        state = {"reached": survey(world, calls), "errors": {}}
         STATE.write_text(json.dumps(state))
         # A new process, since the package has kept kernels that the survey did not trace.
         os.execv(sys.executable, [sys.executable, *(x for x in sys.argv if x != "--survey")])

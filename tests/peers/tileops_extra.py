@@ -12,6 +12,7 @@ VARIATIONS = [
     ("FFTC2CFwdOp", "shortconv-64", {"n": 8}, "complex64"),
     ("FusedAddLayerNormFwdOp", "llama-70b-prefill", {"N": 16384}, "bfloat16"),
     ("FusedAddRMSNormPerTokenQuantFwdOp", "llama-8b-prefill", {"B": [48], "N": 2**20}, "bfloat16"),
+    ("FusedAddRMSNormPerTokenQuantFwdOp", "llama-8b-prefill", {"B": [4], "N": 2**16}, "bfloat16"),
     ("GEMMFP8FwdOp", "ds-v3-decode-qkv-a-bias", {"K": 1000}, "float8_e4m3fn"),
     ("GEMMFP8FwdOp", "ds-v3-m1-down", {"K": 1000}, "float8_e4m3fn"),
     ("GLARecurrentFwdOp", "serving-b1-h32", {}, "float32"),
@@ -35,6 +36,7 @@ VARIATIONS = [
     ),
     ("NSATopKVarlenFwdOp", "prefill-8x1k", {"H": 96}, "float16"),
     ("SoftmaxFwdOp", "quack-throughput-32768", {"dim": 0, "S": [32768, 96]}, "float32"),
+    ("TopKTopPMaskFwdOp", "llama-8b-b256", {"V": 32000}, "bfloat16"),
     (
         "VectorNormFwdOp",
         "l1-hidden-state",
@@ -69,6 +71,8 @@ FACTORIES = [
     ("linear_attention.kda.prepare_split._norm_program", [4095, 3, 128, "bfloat16", 0.1], None),
     ("gemm.w4a16_repack._w4a16_repack_kernel", [4096, 2048], []),
     ("gemm.w4a8_repack._w4a8_repack_kernel", [4096, 4096], []),
+    ("rope._make_rope_neox_2d", [1, 7, 3, 20, "float16"], [256, 8]),
+    ("rope._make_rope_non_neox_1d", [7, 20, "float16"], [256, 8]),
     ("rope._make_rope_non_neox_2d", [1, 7, 3, 64, "float16"], [256, 8]),
 ]
 

@@ -8,7 +8,16 @@ from tilewright import _core
 from tilewright.capture import dtypes
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, describe, lift, lift_all, settle_all
+from tilewright.capture.values import (
+    Expr,
+    build,
+    cast,
+    describe,
+    lift,
+    lift_all,
+    settle_all,
+    static_int,
+)
 
 _SCOPE_NAMES = {
     _core.Scope.GLOBAL: "global",
@@ -29,6 +38,19 @@ class _Tile:
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __matmul__ = _refuse
     __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __iter__ = _refuse
+
+
+class Ramp:
+    """As the last index of a buffer, it names `lanes` elements, which make one packed value."""
+
+    def __init__(self, base: Any, stride: Any, lanes: int) -> None:
+        self.indices = [base + lane * stride for lane in range(static_int(lanes, "`lanes`"))]
+
+
+def _lanes(index: Any) -> list[tuple[Any, ...]]:
+    """The index of each lane, if the last entry is a ramp."""
+    *outer, last = index if isinstance(index, tuple | list) and index else (index,)
+    return [(*outer, each) for each in last.indices] if isinstance(last, Ramp) else []
 
 
 class Buffer(_Tile):
@@ -73,6 +95,8 @@ class Buffer(_Tile):
         return _SCOPE_NAMES[self.native.scope]
 
     def __getitem__(self, index: Any) -> Any:
+        if lanes := _lanes(index):
+            return build(_core.pack, [lift(self[lane]) for lane in lanes])
         entries = index if isinstance(index, tuple | list) else (index,)
         if not any(isinstance(entry, slice) for entry in entries):
             return Expr(builder().element(self.native, lift_all(entries), here()))
@@ -81,7 +105,11 @@ class Buffer(_Tile):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
-        if isinstance(target, Expr):
+        if lanes := _lanes(index):
+            packed = builder().bind("lanes", cast(value, target.dtype).native, here())
+            for number, lane in enumerate(lanes):
+                self[lane] = build(_core.lane_of, packed, number)
+        elif isinstance(target, Expr):
             builder().store(target.native, lift(value), here())
         elif isinstance(value, _Tile):
             builder().copy(operand(value), operand(target), True, here())

@@ -70,6 +70,15 @@ class RecordedLoop:
             "decorate the function that holds it with @T.macro",
         )
 
+    def __enter__(self) -> Any:
+        """A function that is no macro can still record a loop, by `with`."""
+        self._trips = iter(RecordedTrips(current(), self))
+        return next(self._trips)
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            next(self._trips, None)
+
 
 class RecordedTrips:
     def __init__(self, trace: Trace, loop: RecordedLoop) -> None:

@@ -7,6 +7,7 @@ from typing import Any as _Any
 
 from tilewright.capture import dtypes as _dtypes
 from tilewright.capture import errors as _errors
+from tilewright.capture.buffers import Ramp as Ramp
 from tilewright.capture.dtypes import dtype as dtype
 from tilewright.capture.functions import macro as macro
 from tilewright.capture.functions import prim_func as prim_func
@@ -18,6 +19,7 @@ from tilewright.language import fp8 as fp8
 from tilewright.language.asynchrony import *
 from tilewright.language.foreign import *
 from tilewright.language.layouts import *
+from tilewright.language.random import *
 from tilewright.language.reductions import *
 from tilewright.language.statements import *
 from tilewright.language.warps import *
