@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from operator import itemgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -197,7 +198,12 @@ class _Family:
     """The kernels of an eager function for one choice of its static arguments."""
 
     def __init__(self, signature: Signature) -> None:
-        self.inputs, self.constants = signature
+        inputs, self.constants = signature
+        # Given one position, `itemgetter` would not make a tuple.
+        few = slice(inputs[0], inputs[0] + 1) if inputs else slice(0)
+        self.take_inputs: Callable[[Values], Values] = (
+            itemgetter(*inputs) if len(inputs) > 1 else itemgetter(few)
+        )
         self.kernels: dict[Sizes, JITKernel] = {}
         # Where each constant is first a plain size, a warm call can read them all in one step.
         firsts = [places[0] for places in self.constants.values()]
@@ -233,7 +239,7 @@ class _Eager:
         if (kernel := family.find(values)) is None:
             read = self.function.read_constant
             kernel = self._kernel(values, tuple(read(p, values) for p in family.constants.values()))
-        return kernel(*[values[position] for position in family.inputs])
+        return kernel(*family.take_inputs(values))
 
     def kernel(self, args: Values, kwargs: dict[str, Any]) -> JITKernel:
         return self._kernel(*self._resolve(args, kwargs))

@@ -36,11 +36,18 @@ def is_tracing() -> bool:
 
 def is_near() -> bool:
     """Whether it is tracing, or is running plain Python and would trace the next function."""
-    torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
-    return hook is not None and hook() is not None
+    return sys.modules["torch"].compiler.is_dynamo_compiling() or _frame_hook() is not None
+
+
+def _find_frame_hook() -> Any:
+    """Replaces itself with torch's own function, since every eager call asks."""
+    global _frame_hook
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    _frame_hook = getattr(frames, "get_eval_frame_callback", lambda: None)
+    return _frame_hook()
+
+
+_frame_hook: Callable[[], Any] = _find_frame_hook
 
 
 def _constant(function: Function) -> Function:

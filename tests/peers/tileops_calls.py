@@ -8,10 +8,13 @@ import contextlib
 import functools
 import importlib
 import pkgutil
+from operator import add
 from typing import NamedTuple
 
 import torch
 from tileops import manifest
+from tileops._kernels.elementwise._broadcast import BroadcastPlan, register_broadcast_plan
+from tileops._kernels.elementwise._op_body import register_op_func
 from tileops._ops import _signature_codegen
 from tileops._ops.op_base import Op
 from tileops._utils import forget_device_properties
@@ -85,6 +88,9 @@ def make(call, world):
 def _make(call, world):
     if "." in call.operator:
         factory = pkgutil.resolve_name(f"tileops._kernels.{call.operator}")
+        # The element-wise factories take their operation and their operands' strides by name.
+        register_op_func("add", add)
+        register_broadcast_plan(BroadcastPlan((4096,), (1,), (1,)))
         with world.running(call.board):
             made = factory(*call.row["args"])
             if call.row["config"] is not None:

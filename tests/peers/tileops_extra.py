@@ -45,7 +45,7 @@ VARIATIONS = [
     ),
 ]
 
-# Sites that only tuning, or a method other than the operator's call, would reach: a function under
+# Sites that no plain call of an operator reaches, such as those of tuning: a function under
 # `tileops._kernels`, its arguments, and those of the `jit` function that it returns, if it does.
 FACTORIES = [
     (
@@ -69,6 +69,11 @@ FACTORIES = [
         None,
     ),
     ("linear_attention.kda.prepare_split._norm_program", [4095, 3, 128, "bfloat16", 0.1], None),
+    (
+        "elementwise._builders.make_binary_explicit",
+        [4096, "float16", "add", "(4096,)|(1,)|(1,)", 4096, 4096],
+        [256, 8],
+    ),
     ("gemm.w4a16_repack._w4a16_repack_kernel", [4096, 2048], []),
     ("gemm.w4a8_repack._w4a8_repack_kernel", [4096, 4096], []),
     ("rope._make_rope_neox_2d", [1, 7, 3, 20, "float16"], [256, 8]),
