@@ -22,7 +22,10 @@ void bind_enums(nb::module_& module) {
       .value("MAX", Reduction::Max)
       .value("MIN", Reduction::Min)
       .value("ABSSUM", Reduction::AbsSum)
-      .value("ABSMAX", Reduction::AbsMax);
+      .value("ABSMAX", Reduction::AbsMax)
+      .value("BITAND", Reduction::BitAnd)
+      .value("BITOR", Reduction::BitOr)
+      .value("BITXOR", Reduction::BitXor);
   nb::enum_<MemoryOrder>(module, "MemoryOrder")
       .value("RELAXED", MemoryOrder::Relaxed)
       .value("ACQUIRE", MemoryOrder::Acquire)

@@ -133,6 +133,9 @@ class CudaModule final : public Module {
       driver.check(driver.set_function_attribute(handle, kFunctionMaxDynamicSharedBytes,
                                                  geometry.shared_bytes),
                    action);
+      if (const auto [x, y, z] = geometry.cluster; x * y * z > kLargestPortableCluster)
+        driver.check(driver.set_function_attribute(handle, kFunctionAllowsLargeClusters, 1),
+                     action);
       driver.check(driver.blocks_per_multiprocessor(&blocks, handle, geometry.threads,
                                                     geometry.shared_bytes),
                    action);

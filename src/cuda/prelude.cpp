@@ -54,15 +54,14 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   const float cut = __int2float_rz(x);
   return __float2int_rz(cut) == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
 })"},
-    // Adding a large power of two rounds away the bits that the format lacks. Scaling then gives
-    // its exponent, also where it is subnormal.
+    // Adding a large power of two rounds the value, and leaves it in the sum's low bits.
     {"narrow", R"(template <int SIGN, int FRACTION, int BIAS, u32 MOST> DEVICE u8 narrow(float x) {
   const u32 cut = 23 - FRACTION;
   const float size = fminf(fabsf(x), __uint_as_float((MOST << cut) + ((127u - BIAS) << 23)));
   const float power = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000),
                             __uint_as_float((128u - BIAS) << 23));
-  const float rounded = fmaf(power, -float(1u << cut), fmaf(power, float(1u << cut), size));
-  const u32 code = __float_as_uint(rounded * __uint_as_float(u32(BIAS) << 23)) >> cut;
+  const u32 units = __float_as_uint(fmaf(power, float(1u << cut), size));
+  const u32 code = (units + (__float_as_uint(power) >> cut) - ((128u - BIAS) << FRACTION)) % (1u << SIGN);
   return code | (x != x ? (1u << SIGN) - 1 : __float_as_uint(x) >> 31 << SIGN);
 })"},
     {"from_float16", R"(DEVICE float from_float16(u16 x) {

@@ -104,8 +104,9 @@ class WgmmaEmitter {
   Stmt instruction(const Expr& target, const Expr& step, const Expr& accumulate) const {
     const Expr k = step * k_step(gemm_.a.buffer()->type);
     const bool a_is_shared = gemm_.a.buffer()->in_memory();
-    const Expr a = a_is_shared ? descriptor(gemm_.a_at(group_row_ + row(), k), gemm_.transpose_a)
-                               : register_at(gemm_.a.buffer(), row(), k, lowering_);
+    const Expr a =
+        a_is_shared ? descriptor(gemm_.a_at(group_row_ + row(), k), gemm_.transpose_a)
+                    : register_at(gemm_.a.buffer(), row(), gemm_.a.corner->args[1] + k, lowering_);
     Call call{Intrinsic::Wgmma,
               {target, a, descriptor(gemm_.b_at(k, group_column_ + column()), !gemm_.transpose_b),
                accumulate}};

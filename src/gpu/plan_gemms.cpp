@@ -249,13 +249,23 @@ class Planner {
     return plan;
   }
 
+  /// A may be some whole instructions' worth of a fragment's columns.
+  bool pin_with_all_of_k(const Gemm& gemm, Type type) {
+    const Buffer& a = gemm.a.buffer();
+    if (a->rank() != 2 || a->scope != Scope::Fragment) return false;
+    const int64_t first = gemm.a.corner->args[1].as_int().value_or(-1);
+    const int64_t columns = a->extents()[1];
+    return a->extents()[0] == gemm.m() && is_const(gemm.a.corner->args[0], 0) && first >= 0 &&
+           first + gemm.k() <= columns && first % k_step(type) == 0 &&
+           columns % k_step(type) == 0 &&
+           pin(whole(a), type, a_layout(gemm.m(), columns, type, gemm.plan));
+  }
+
   /// Makes A a fragment in the tensor cores' layout, padded to whole instructions.
   Region a_in_registers(const Gemm& gemm, Type type, Block& into, const Loc& loc) {
     const int64_t depth = round_up(gemm.k(), k_step(type));
     const Layout layout = a_layout(gemm.m(), depth, type, gemm.plan);
-    if (!gemm.transpose_a && depth == gemm.k() && gemm.a.buffer()->rank() == 2 &&
-        pin(gemm.a, type, layout))
-      return gemm.a;
+    if (!gemm.transpose_a && depth == gemm.k() && pin_with_all_of_k(gemm, type)) return gemm.a;
     const Buffer operand = fresh(gemm.a.buffer()->name + "_operand", type, layout, into, loc);
     into.push_back(loop_2d(gemm.m(), depth, [&](const Expr& i, const Expr& k) {
       return make_store(make_address(operand, {i, k}),
@@ -308,8 +318,8 @@ class Planner {
       one.a = load(gemm.a, a_layout(gemm.m(), depth, type, gemm.plan),
                    [&](const Expr& m, const Expr& k) { return gemm.a_at(m, k); });
     } else {
-      one.a = {make_address(a_in_registers(gemm, type, block, loc).buffer(), {0, step * depth}),
-               {gemm.m(), depth}};
+      const Region a = a_in_registers(gemm, type, block, loc);
+      one.a = {make_address(a.buffer(), {0, a.corner->args[1] + step * depth}), {gemm.m(), depth}};
     }
     one.b = load(gemm.b, b_layout(gemm.n(), type, gemm.plan),
                  [&](const Expr& n, const Expr& k) { return gemm.b_at(k, n); });

@@ -103,7 +103,9 @@ class Lives {
 int64_t alignment(const Buffer& buffer) {
   // A swizzle repeats every 8 rows, and TMA wants 128 bytes.
   if (buffer->panels.width_bytes != 0) return int64_t{8} * buffer->panels.width_bytes;
-  return 128;
+  const bool is_mbarrier =
+      buffer->ordering == Ordering::Protocol && buffer->type == u64 && buffer->rank() == 1;
+  return is_mbarrier ? 8 : 128;
 }
 
 /// Largest first, each at the lowest free offset. Gives the total.

@@ -173,7 +173,7 @@ class Printer {
     line(format("{}, clear {}, policy {}", text, str(s.clear), static_cast<int>(s.policy)));
   }
   void print(const Reduce& s) {
-    constexpr std::array kKinds{"sum", "max", "min", "abssum", "absmax"};
+    constexpr std::array kKinds{"sum", "max", "min", "abssum", "absmax", "and", "or", "xor"};
     const std::string source = name(s.source);
     line(format("{} = reduce {} of {} along {}{}{}", name(s.result),
                 kKinds[static_cast<size_t>(s.kind)], source, s.axis, s.clear ? "" : ", onto itself",

@@ -49,6 +49,7 @@ Expr Gemm::c_at(const Expr& m, const Expr& n) const { return matrix_at(c, m, n);
 
 Expr Reduce::identity() const {
   const Type type = result->type;
+  if (kind == Reduction::BitAnd) return ~make_zero(type);
   if (kind == Reduction::Max) return type.is_float() ? cast(type, -infinity(f32)) : min_value(type);
   if (kind == Reduction::Min) return type.is_float() ? infinity(type) : max_value(type);
   return make_zero(type);
@@ -60,6 +61,9 @@ Expr Reduce::term(const Expr& element) const {
 }
 
 Expr Reduce::combine(const Expr& a, const Expr& b) const {
+  if (kind == Reduction::BitAnd) return a & b;
+  if (kind == Reduction::BitOr) return a | b;
+  if (kind == Reduction::BitXor) return a ^ b;
   if (kind == Reduction::Sum || kind == Reduction::AbsSum) return cast(a.type(), a + b);
   Expr best = kind == Reduction::Min ? min(a, b) : max(a, b);
   if (propagate_nan) best = select(is_nan(a) || is_nan(b), cast(best.type(), a + b), best);

@@ -198,7 +198,7 @@ struct Gemm {
   Expr c_at(const Expr& m, const Expr& n) const;
 };
 
-enum class Reduction : uint8_t { Sum, Max, Min, AbsSum, AbsMax };
+enum class Reduction : uint8_t { Sum, Max, Min, AbsSum, AbsMax, BitAnd, BitOr, BitXor };
 
 /// Combines `source` along `axis`, in the type of `result`, which has the source's other elements
 /// in row-major order. Both are whole fragments. Unless `clear`, the old result takes part once.

@@ -10,7 +10,7 @@
 namespace tilewright {
 namespace {
 
-constexpr int kLargestCluster = 8;
+constexpr int kLargestCluster = 16;
 constexpr int64_t kMostArrivals = (1 << 20) - 1;
 
 Block pad(const Block& body, const std::map<Buffer, Expr>& paddings) {

@@ -430,6 +430,10 @@ void Builder::reduce(Reduction kind, const Operand& source, const Operand& resul
   }
   Reduce op{source.buffer(), result.buffer(),    (flags.axis + rank) % rank, kind,
             flags.clear,     flags.propagate_nan};
+  if (kind >= Reduction::BitAnd && op.result->type.is_float()) {
+    throw CompileError(loc, format("a bitwise reduction needs integers, but `{}` is {}",
+                                   op.result->name, op.result->type.name()));
+  }
   Region reduced = from;
   reduced.extents[op.axis] = 1;
   if (!std::ranges::equal(spread_extents(reduced), spread_extents(to), same)) {

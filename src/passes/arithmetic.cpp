@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include <algorithm>
 #include "ir/walk.h"
 
 namespace tilewright {
@@ -52,17 +53,33 @@ Expr fused(const Expr& e) {
   return e;
 }
 
+/// Whether `narrow` holds the `f32` exactly, because it only rearranges values of that type.
+bool fits(Type narrow, const Expr& e) {
+  if (e->op == Op::Cast) return e->args[0].type() == narrow;
+  const bool chooses = e->op == Op::Abs || e->op == Op::Neg || e->op == Op::Min || e->op == Op::Max;
+  return chooses &&
+         std::ranges::all_of(e->args, [&](const Expr& arg) { return fits(narrow, arg); });
+}
+
+/// As a cast, but without a needless trip through a 16-bit type.
+Expr widen(Type wide, const Expr& e) {
+  const bool returns = wide == f32 && (e.type() == f16 || e.type() == bf16) && e->op == Op::Cast &&
+                       e->args[0].type() == f32 && fits(e.type(), e->args[0]);
+  return returns ? e->args[0] : cast(wide, e);
+}
+
 }  // namespace
 
 Block state_arithmetic(const Block& body, bool fast_math) {
   return rewrite_exprs(body, [&](const Expr& e) {
+    if (e->op == Op::Cast && e.type() == f32) return widen(f32, e->args[0]);
     if (e->op < Op::Add || e->op == Op::Select || e.type().lanes != 1) return e;
     const Type narrow = e->args[0].type();
     const Type wide = computed_in(narrow);
     Expr result = e;
     if (wide != narrow) {
       std::vector<Expr> args;
-      for (const Expr& arg : e->args) args.push_back(cast(wide, arg));
+      for (const Expr& arg : e->args) args.push_back(widen(wide, arg));
       result = fold(e->op, e.type().is_bool() ? boolean : wide, std::move(args));
     }
     if (result->op == Op::ExactDiv || result->op == Op::ExactSqrt) {

@@ -40,6 +40,7 @@ struct Code {
     bool written;
     std::vector<Formula> shape;
     std::vector<Formula> storage_shape, storage_strides;
+    bool is_in_use_before = false;  ///< By the launch before, which a dependent one overlaps.
   };
 
   const Loc& loc(uint32_t site) const { return instructions[site].loc; }

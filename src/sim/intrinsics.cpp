@@ -141,8 +141,11 @@ void Translator::run(const Call& call) {
       });
     case ClaimElement:
     case EndClaims: return claim(call);
-    // Launches run one after another, and there is no cache.
     case AwaitPrevious:
+      return emit([](Warp& warp) {
+        warp.block.launch_waits.push_back(stamp(warp, Unit::Thread, warp.active));
+      });
+    // Launches run one after another, and there is no cache.
     case AllowNext:
     case Prefetch:
     case PinRegisters: return;

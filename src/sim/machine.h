@@ -203,6 +203,7 @@ struct ThreadBlock {
   std::optional<std::pair<Stamp, Stamp>> first_mismatch;
   std::map<uint32_t, Mbarrier> mbarriers;
   std::vector<Delivery> deliveries;  ///< In order of issue.
+  std::vector<Stamp> launch_waits;   ///< For the launch before.
   /// The latest access to this block's memory by each warp of the cluster's other blocks.
   std::map<std::pair<uint32_t, int>, Stamp> visits;
 };

@@ -90,12 +90,23 @@ Setup prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch,
   return setup;
 }
 
+void mark_overlaps(Code& dependent, const Code& before) {
+  for (Code::Global& ours : dependent.globals) {
+    for (const Code::Global& theirs : before.globals) {
+      ours.is_in_use_before |=
+          storage(ours.buffer) == storage(theirs.buffer) && (ours.written || theirs.written);
+    }
+  }
+}
+
 class Simulator final : public Module {
  public:
   Simulator(const Program& lowered, const Symbols& symbols, int sm, Survey* survey)
       : survey_(survey) {
     for (const Launch& kernel : lowered.kernels) {
-      kernels_.push_back(std::make_shared<Code>(Translator::translate(kernel, symbols, sm)));
+      Code code = Translator::translate(kernel, symbols, sm);
+      if (kernel.dependent && !kernels_.empty()) mark_overlaps(code, *kernels_.back());
+      kernels_.push_back(std::make_shared<Code>(std::move(code)));
     }
   }
 

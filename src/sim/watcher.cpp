@@ -1,11 +1,21 @@
 #include "sim/watcher.h"
 
+#include <algorithm>
 #include "support/check.h"
 
 namespace tilewright::sim {
 namespace {
 
 constexpr int kWidest = 128;
+
+void check_launch_wait(const Warp& warp, const BufferNode& tensor) {
+  const int lane = first_lane(warp.active);
+  const auto is_over = [&](const Stamp& wait) { return unordered(wait, warp, lane) != wait.lanes; };
+  if (std::ranges::any_of(warp.block.launch_waits, is_over)) return;
+  warp.report(Check::Race, lane,
+              format("`{}` is used before the wait for the previous launch, which uses it too",
+                     tensor.name));
+}
 
 }  // namespace
 
@@ -26,6 +36,7 @@ Watcher::Watcher(Warp& warp, const Stamp& work, std::optional<size_t> map)
 void Watcher::watch_global(size_t number) {
   Grid& grid = warp_.grid;
   global_ = &warp_.code.globals[number];
+  if (global_->is_in_use_before) check_launch_wait(warp_, *global_->buffer);
   shadow_ = grid.finds_races && grid.globals[number].is_watched ? &grid.shadow : nullptr;
   start_ = 8 * reinterpret_cast<uintptr_t>(grid.globals[number].data);
 }

@@ -1,5 +1,7 @@
 """Reducers, scans, and reductions over a thread index."""
 
+import functools
+
 import pytest
 import torch
 
@@ -127,3 +129,28 @@ def test_a_reduction_over_one_thread_index(threads, dim):
         Y[tx, ty] = out[0]
 
     assert_equal(result, x.sum(dim, keepdim=True).expand_as(x))
+
+
+@pytest.mark.parametrize("op", ["and", "or", "xor"])
+def test_bitwise_reductions(op):
+    x = torch.randint(0, 1 << 20, (5, 70), dtype=torch.int32) | 0x81
+
+    @run(x, torch.zeros(5, dtype=torch.int32), threads=96)
+    def result(X, Y):
+        tile, bits = T.alloc_fragment((5, 70), "int32"), T.alloc_fragment(5, "int32")
+        T.copy(X, tile)
+        getattr(T, f"reduce_bit{op}")(tile, bits)
+        T.copy(bits, Y)
+
+    assert_equal(result, functools.reduce(getattr(torch, f"bitwise_{op}"), x.T))
+
+
+def test_any_and_all_of_a_row():
+    x = torch.tensor([[0, 0, 0], [0, 2, 0], [1, 1, 3]])
+
+    @run(x, torch.zeros(3, 2), threads=3)
+    def result(X, Y):
+        t = T.get_thread_binding()
+        Y[t, 0], Y[t, 1] = T.any_of(X[t, :]), T.all_of(X[t, :])
+
+    assert result.tolist() == [[0, 0], [1, 0], [1, 1]]

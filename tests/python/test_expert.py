@@ -92,6 +92,72 @@ def test_two_gemms_are_awaited_apart(target):
     assert_equal(result, 2 * a @ b + b @ a)
 
 
+def test_an_operand_in_registers_is_multiplied_in_two_parts(target):
+    x = small(64, 96, dtype=torch.float16)
+
+    @run(x, torch.zeros(64, 64), threads=128)
+    def result(X, Y):
+        a, b = T.alloc_fragment((64, 96), "float16"), T.alloc_shared((64, 96), "float16")
+        acc = T.alloc_fragment((64, 64), "float32")
+        T.copy(X, a)
+        T.copy(X, b)
+        T.wgmma_gemm(a[:, 32:], b[:, 32:], acc, transpose_B=True, clear_accum=True)
+        T.wgmma_gemm(a[:, :32], b[:, :32], acc, transpose_B=True)
+        T.wait_wgmma(0)
+        T.copy(acc, Y)
+
+    assert_equal(result, x.double() @ x.double().T)
+
+
+def test_a_warp_rescales_its_rows_only_if_a_vote_says_so(target):
+    x = small(64, 64, dtype=torch.float16)
+    x[20] = 2
+
+    @run(x, torch.zeros(64, 64), threads=128)
+    def result(X, Y):
+        tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+        is_large = T.alloc_var("bool")
+        T.copy(X, tile)
+        T.gemm(tile, tile, acc, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+        for i, j in T.Parallel(64, 64):
+            is_large = is_large or acc[i, j] == 256
+        if T.any_sync(is_large):
+            for i, j in T.Parallel(64, 64):
+                acc[i, j] /= 2
+        T.copy(acc, Y)
+
+    expected = x.double() @ x.double().T
+    expected[16:32] /= 2
+    assert_equal(result, expected)
+
+
+def test_a_producer_draws_work_from_a_counter(target):
+    x = small(9, 8, 32)
+
+    @run(x, zeros(1), torch.zeros_like(x), threads=160, blocks=2)
+    def result(X, Counter, Y):
+        tiles, work = T.alloc_shared((2, 8, 32), "float32"), T.alloc_shared(2, "int32")
+        ring, turn, item = T.alloc_ring(2, 1, 128), T.alloc_var("int32"), T.alloc_var("int32")
+        if T.get_thread_binding() == 128:
+            while item < 9:
+                slot = ring.acquire(turn)
+                item = T.atomic_add(Counter[0], 1, return_prev=True)
+                work[slot] = item
+                T.tma_copy(X[item, :, :], tiles[slot, :, :], barrier=ring.barrier(turn))
+                ring.commit(turn)
+                turn += 1
+        with T.ws(0):
+            while item < 9:
+                slot = ring.wait(turn)
+                item = work[slot]
+                for i, j in T.Parallel(8, 32):
+                    Y[item, i, j] = -tiles[slot, i, j]
+                ring.release(turn)
+                turn += 1
+
+    assert_equal(result, -x)
+
+
 def test_threads_gather_into_a_tile_that_another_role_multiplies(target):
     x, rows = small(100, 64, dtype=torch.float16), torch.randint(-1, 100, (64,), dtype=torch.int32)
 
@@ -230,6 +296,20 @@ def test_reading_a_tile_before_its_barrier(sim):
             T.barrier_arrive(full)
             Y[0, T.get_thread_binding()] = tile[0, 0]  # <-
             T.barrier_wait(full, 0)
+
+
+def test_a_dependent_launch_that_reads_before_its_wait(sim):
+    @T.prim_func
+    def twice(X: T.Tensor(1), Y: T.Tensor(1)):
+        with T.Kernel(1, threads=1):
+            X[0] = 1
+        with T.Kernel(1, threads=1):
+            early = X[0]  # <-
+            T.pdl_sync()
+            Y[0] = early
+
+    with fails("before the wait for the previous launch", CheckError):
+        tilewright.compile(twice)(torch.zeros(1), torch.zeros(1))
 
 
 def test_a_barrier_that_expects_too_many_arrivals(sim):

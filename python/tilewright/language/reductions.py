@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from tilewright import _core
 from tilewright.capture import dtypes
-from tilewright.capture.buffers import Buffer, operand, whole_buffer
+from tilewright.capture.buffers import Buffer, Region, operand, whole_buffer
 from tilewright.capture.errors import here
 from tilewright.capture.trace import builder
-from tilewright.capture.values import lift, lift_all, static_int
+from tilewright.capture.values import Expr, lift, lift_all, static_int
 from tilewright.language.tiles import element_of, member
 
 __all__ = [
     "alloc_reducer", "cummax", "cumsum", "finalize_reducer", "reduce", "reduce_absmax",
-    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update",
+    "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
+    "reduce_sum", "reducer_init", "reducer_update", "all_of", "any_of",
 ]  # fmt: skip
 
 
@@ -47,6 +49,28 @@ reduce_max = _reduction("max")
 reduce_min = _reduction("min")
 reduce_absmax = _reduction("absmax")
 reduce_abssum = _reduction("abssum")
+reduce_bitand = _reduction("bitand")
+reduce_bitor = _reduction("bitor")
+reduce_bitxor = _reduction("bitxor")
+
+
+def _over_elements(kind: _core.Reduction) -> Callable[[Any], Expr]:
+    def test(buffer: Any) -> Expr:
+        """Each thread reads the whole buffer or region by itself."""
+        part = buffer if isinstance(buffer, Region) else whole_buffer(buffer)
+        sizes, one = lift_all(part.shape), [lift(1)]
+        flags = builder().allocate("flags", "bool", _core.Scope.LOCAL, sizes, here())
+        result = builder().allocate("result", "bool", _core.Scope.LOCAL, one, here())
+        builder().copy(operand(part), _core.Operand(flags), False, here())
+        line = _core.view(flags, "bool", [lift(math.prod(part.shape))], here())
+        builder().reduce(kind, _core.Operand(line), _core.Operand(result), 0, True, False, here())
+        return Expr(builder().element(result, [lift(0)], here()))
+
+    return test
+
+
+all_of = _over_elements(_core.Reduction.BITAND)
+any_of = _over_elements(_core.Reduction.BITOR)
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: Any = None) -> Buffer:

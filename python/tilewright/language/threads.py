@@ -21,6 +21,7 @@ __all__ = [
     "get_warp_idx", "print", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_threads",
     "sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
     "tvm_warp_shuffle_up", "get_warp_group_idx", "get_warp_idx_sync", "warp_reduce_max",
+    "warp_reduce_bitand", "warp_reduce_bitor",
     "warp_reduce_min", "warp_reduce_sum", "ws",
 ]  # fmt: skip
 
@@ -157,6 +158,8 @@ def _warp_reduction(kind: _core.Reduction) -> Callable[[Any], Expr]:
 warp_reduce_sum = _warp_reduction(_core.Reduction.SUM)
 warp_reduce_max = _warp_reduction(_core.Reduction.MAX)
 warp_reduce_min = _warp_reduction(_core.Reduction.MIN)
+warp_reduce_bitand = _warp_reduction(_core.Reduction.BITAND)
+warp_reduce_bitor = _warp_reduction(_core.Reduction.BITOR)
 
 
 def dp4a(a: Any, b: Any, c: Any) -> None:
