@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,14 +73,18 @@ def call_function(function: Any, args: Values, kwargs: Mapping[str, Any]) -> Any
 
     values, names = (*args, *kwargs.values()), tuple(kwargs)
     run_time = _run_time_positions(id(function), len(args), names)
-    outline = []
+    outline: list[Values] = []
+    strangers: list[str] = []
     for position, value in enumerate(values):
         if isinstance(value, torch.Tensor):
             outline.append(("tensor", value.dim()))
+        elif position in run_time and value is not None:
+            outline.append(("literal", 0))
         else:
-            outline.append(
-                ("literal", 0) if position in run_time and value is not None else _freeze(value)
-            )
+            outline.append(_freeze(value, strangers))
+    if strangers:
+        torch._dynamo.graph_break(f"a `{strangers[0]}` cannot select a kernel inside a graph")
+        return torch.compiler.disable(function.__call__)(*args, **kwargs)
 
     # Only the sizes that select a kernel are fixed in the graph. The others stay symbolic.
     sizes: Values = ()
@@ -96,27 +101,41 @@ def call_function(function: Any, args: Values, kwargs: Mapping[str, Any]) -> Any
     return torch_operators.call(operators, [values[x] if given else x for given, x in sources])
 
 
-def _freeze(value: Any) -> Values:
+def _freeze(value: Any, strangers: list[str]) -> Values:
+    """As literals. The classes of the parts that have no such form are added to `strangers`."""
+    import torch
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+    kind = type(value)
     if isinstance(value, dtypes.dtype):
-        return "dtype", id(value)
-    if type(value) in (int, float, bool):
+        return "dtype", value.name
+    if kind in (int, float, bool):
         return "literal", guard_scalar(value)
-    if type(value) in (tuple, list):
-        return type(value).__name__, tuple([_freeze(item) for item in value])
-    if type(value) is dict:
-        return "dict", tuple([_freeze(item) for item in value.items()])
-    return "literal", value
+    if value is None or kind is str or isinstance(value, (Enum, torch.dtype, torch.device)):
+        return "literal", value
+    if kind in (tuple, list, dict, torch.Size):
+        items = value.items() if kind is dict else value
+        return "collection", (kind, tuple([_freeze(item, strangers) for item in items]))
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = {name: getattr(value, name) for name in kind.__dataclass_fields__}
+        return "dataclass", (kind, _freeze(fields, strangers))
+    strangers.append(kind.__name__)
+    return ()
 
 
 def _thaw(frozen: Values) -> Any:
-    kind, content = frozen
-    if kind == "dtype":
-        return next(each for each in dtypes._canonical.values() if id(each) == content)
-    if kind == "literal":
+    form, content = frozen
+    if form == "literal":
         return content
-    return {"tuple": tuple, "list": list, "dict": dict}[kind](map(_thaw, content))
+    if form == "dtype":
+        return dtypes.dtype(content)
+    kind, parts = content
+    if form == "collection":
+        return kind(map(_thaw, parts))
+    made = object.__new__(kind)
+    for name, value in _thaw(parts).items():
+        object.__setattr__(made, name, value)
+    return made
 
 
 @_constant

@@ -1,5 +1,7 @@
 """Kernels under `torch.compile`, in autograd functions and in CUDA graphs."""
 
+import dataclasses
+import enum
 import sys
 
 import pytest
@@ -91,7 +93,9 @@ def test_another_kernel_object_gets_another_graph(device):
     assert model.graphs.frame_count == 2
 
 
-@pytest.mark.parametrize("spell", [lambda x: x.dtype, lambda x: T.float16, lambda x: "float16"])
+@pytest.mark.parametrize(
+    "spell", [lambda x: x.dtype, lambda x: T.float16, lambda x: T.dtype(x.dtype)]
+)
 def test_a_lazy_function_is_called_inside_the_graph(device, spell):
     model = compiled(lambda x, f: make_scale(x.shape[1], f, dtype=spell(x))(x), dynamic=True)
     for rows, columns, factor in (3, 8, 2), (5, 8, 2), (5, 6, 2), (5, 6, -7):
@@ -99,6 +103,45 @@ def test_a_lazy_function_is_called_inside_the_graph(device, spell):
         assert_equal(model(x, factor), factor * x)
     assert model.graphs.frame_count == 3
     assert_equal(model(x, 0.5), x / 2)
+
+
+class Factor(enum.IntEnum):
+    TWO = 2
+    THREE = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    factor: Factor
+    dtype: T.dtype
+
+
+@tilewright.jit(out_idx=-1)
+def make_from(recipes):
+    return make_scale.func(8, int(recipes["first"][0].factor), recipes["first"][0].dtype)
+
+
+def test_static_arguments_may_be_structured(device):
+    model, x = compiled(lambda x, r: make_from({"first": [r]})(x)), small(3, 8).to(device)
+    for factor in (Factor.TWO, Factor.THREE, Factor.TWO):
+        assert_equal(model(x, Recipe(factor, T.float32)), int(factor) * x)
+    assert model.graphs.frame_count == 2
+    assert_equal(
+        compiled(lambda x: make_from({"first": [Recipe(Factor.TWO, x.dtype)]})(x))(x), 2 * x
+    )
+
+
+def test_any_other_static_argument_breaks_the_graph(device):
+    class Plain:
+        factor, dtype = 5, "float32"
+
+    def model(x, plain):
+        return make_from({"first": [plain]})(x + 1)
+
+    x = small(3, 8).to(device)
+    with pytest.raises(RuntimeError, match="a `Plain` cannot select a kernel inside a graph"):
+        compiled(model)(x, Plain())
+    assert_equal(torch.compile(model, backend="aot_eager")(x, Plain()), 5 * (x + 1))
 
 
 def test_an_eager_function_updates_a_view_in_place(device):

@@ -44,6 +44,7 @@ class dtype(str):
 
     bits: int
     lanes: int
+    name: str
 
     def __new__(cls, spelling: Any) -> dtype:
         if (found := find_dtype(spelling)) is None:
@@ -108,5 +109,5 @@ def _named(name: str) -> dtype | None:
     if (description := _core.describe_type(ALIASES.get(name, name))) is None:
         return None
     made = str.__new__(dtype, description[0])
-    made.bits, made.lanes = description[1:]
+    made.name, made.bits, made.lanes = description
     return _canonical.setdefault(description[0], made)

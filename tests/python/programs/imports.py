@@ -41,9 +41,10 @@ assert tirx.reinterpret("float32", tir.const(0x3F800000, "uint32")).value == 1
 assert isinstance(T.dynamic("n") + 1, tirx.PrimExpr)
 assert nvcc.parse_compute_version(nvcc.get_target_compute_version(determine_target())) == (9, 0)
 assert driver.get_num_sms() == 8
+assert TensorCoreIntrinEmitter(warp_row_tiles=32, warp_col_tiles=16).warp_rows == 2
 tl.disable_cache(), tl.cache.clear_cache(), tl.set_log_level("WARNING")
 
-for name in (CDNA, MatmulTemplate, register_cuda_postproc_callback, TensorCoreIntrinEmitter):
+for name in (CDNA, MatmulTemplate, register_cuda_postproc_callback):
     with pytest.raises(tilewright.Error, match=r"imports.py:\d+: .*tilelang.* is not supported"):
         name()
 print("done")
