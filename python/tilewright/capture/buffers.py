@@ -89,7 +89,9 @@ class Buffer(_Tile):
         return self
 
     def access_ptr(self, access_mask: Any = "r", offset: Any = 0, **hints: Any) -> Pointer:
-        return Pointer(self[(0,) * len(self.shape)].native, access_mask in ("r", 1)) + offset
+        return Pointer(self[(0,) * len(self.shape)].native, access_mask in ("r", 1)).advanced(
+            offset
+        )
 
     def scope(self) -> str:
         return _SCOPE_NAMES[self.native.scope]
@@ -173,7 +175,7 @@ class Pointer:
         self.element = element
         self.read_only = read_only
 
-    def __add__(self, offset: Any) -> Pointer:
+    def advanced(self, offset: Any) -> Pointer:
         """So many elements further on, in row-major order."""
         access = self.element.element()
         if access is None or lift(offset).as_int() == 0:
@@ -184,6 +186,8 @@ class Pointer:
             index[axis], offset = total % buffer.shape[axis], total // buffer.shape[axis]
         index[0] += offset
         return Pointer(buffer[index].native, self.read_only)
+
+    __add__ = advanced
 
     def __repr__(self) -> str:
         return f"the address of `{self.element}`"

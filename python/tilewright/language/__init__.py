@@ -18,17 +18,17 @@ from tilewright.capture.parameters import ptr as ptr
 from tilewright.language import fp8 as fp8
 from tilewright.language.asynchrony import *
 from tilewright.language.foreign import *
+from tilewright.language.hints import *
 from tilewright.language.layouts import *
+from tilewright.language.loops import *
 from tilewright.language.random import *
 from tilewright.language.reductions import *
-from tilewright.language.statements import *
-from tilewright.language.warps import *
-from tilewright.language.hints import *
-from tilewright.language.loops import *
 from tilewright.language.scalars import *
+from tilewright.language.statements import *
 from tilewright.language.storage import *
 from tilewright.language.threads import *
 from tilewright.language.tiles import *
+from tilewright.language.warps import *
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 

@@ -38,7 +38,7 @@ def access_ptr(
     """An address through which a function reads (`"r"`), writes (`"w"`) or does both (`"rw"`)."""
     if access_type not in ("r", "w", "rw", 1, 2, 3):
         raise error(f'the access type must be "r", "w" or "rw", not {access_type!r}')
-    return Pointer(first_element(base), access_type in ("r", 1)) + offset
+    return Pointer(first_element(base), access_type in ("r", 1)).advanced(offset)
 
 
 def type_annotation(dtype: Any) -> dtypes.dtype:
@@ -46,7 +46,8 @@ def type_annotation(dtype: Any) -> dtypes.dtype:
 
 
 def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: int) -> Pointer:
-    return access_ptr(data if ptype == data.dtype else view(data, None, ptype), rw_mask) + offset
+    typed = data if ptype == data.dtype else view(data, None, ptype)
+    return access_ptr(typed, rw_mask, offset=offset)
 
 
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:

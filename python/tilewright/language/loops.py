@@ -13,8 +13,8 @@ from tilewright.capture.values import Expr, lift, lift_all, static_int
 from tilewright.language.layouts import thread_map
 
 __all__ = [
-    "ClusterKernel", "Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll", "Vectorized", "grid",
-    "loop_break", "parallel", "serial", "unroll", "vectorized",
+    "ClusterKernel", "Kernel", "Parallel", "Persistent", "Pipelined", "Serial", "Unroll",
+    "Vectorized", "grid", "loop_break", "parallel", "serial", "unroll", "vectorized",
 ]  # fmt: skip
 
 _Kind = _core.LoopKind

@@ -10,7 +10,7 @@ from tilewright import _core
 from tilewright.capture.buffers import Buffer, Region, Variable, operand, whole_buffer
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder, current
-from tilewright.capture.values import Expr, describe, lift, lift_all, static_int
+from tilewright.capture.values import Expr, describe, lift, lift_all
 from tilewright.language.layouts import thread_map
 
 __all__ = [
@@ -120,7 +120,7 @@ def gemm(
 
 def wgmma_gemm(*args: Any, **kwargs: Any) -> None:
     """`T.gemm` that only starts, and closes a group for `T.wait_wgmma` to count."""
-    gemm(*args, **kwargs, wg_wait=-1)
+    gemm(*args, **kwargs | {"wg_wait": -1})
 
 
 def member(enum: Any, name: str, what: str) -> Any:

@@ -69,7 +69,7 @@ sync_global = sync_grid
 
 
 def _at(data: Any, offset: Any) -> _core.Expr:
-    return (address_of(data) + offset).element
+    return address_of(data).advanced(offset).element
 
 
 def ptx_mma(
@@ -101,7 +101,7 @@ def ptx_mma(
 
 
 def ptx_ldmatrix(trans: Any, num: int, src: Any, dst: Any) -> None:
-    """Loads `num` matrices of 8 x 8 16-bit elements. Lane `8 * j + i` names row `i` of the `j`th."""
+    """Loads `num` 8 x 8 matrices of 16-bit elements. Lane `8j + i` names row `i` of matrix `j`."""
     instruct(Intrinsic.LOAD_MATRIX, first_element(dst), first_element(src), num, int(trans))
 
 
