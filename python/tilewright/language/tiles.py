@@ -120,7 +120,8 @@ def gemm(
 
 def wgmma_gemm(*args: Any, **kwargs: Any) -> None:
     """`T.gemm` that only starts, and closes a group for `T.wait_wgmma` to count."""
-    gemm(*args, **kwargs | {"wg_wait": -1})
+    kwargs["wg_wait"] = -1
+    gemm(*args, **kwargs)
 
 
 def member(enum: Any, name: str, what: str) -> Any:
