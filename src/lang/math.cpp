@@ -17,8 +17,8 @@ Expr floating(const Expr& x) {
   return cast(result_type(x), x);
 }
 
-/// The same bits, with no sign.
-Expr as_unsigned(const Expr& x) { return cast({Type::UInt, (x | x).type().bits}, x); }
+/// The same bits, with no sign. The `|` refuses what is no integer.
+Expr as_unsigned(const Expr& x) { return cast({Type::UInt, (x | 0).type().bits}, x); }
 
 }  // namespace
 

@@ -20,6 +20,11 @@ double exact_range(Type type) {
   return type == f16 ? 0x1p11 : 0x1p24;
 }
 
+Op operation(Reduction kind) {
+  if (kind == Reduction::Sum || kind == Reduction::AbsSum) return Op::Add;
+  return kind == Reduction::Min ? Op::Min : Op::Max;
+}
+
 /// Calls `visit` on each index of a shape, in row-major order.
 void for_each_index(const std::vector<int64_t>& shape,
                     FunctionRef<void(const std::vector<int64_t>&)> visit) {
@@ -243,6 +248,14 @@ class Evaluator {
       case ShuffleDown: return shuffle(call, threads);
       case Exit: return threads.clear();
       case Assume:
+      case BarrierInit:
+      case FenceBarrierInit:
+      case BarrierArrive:
+      case BarrierWait:
+      case CopyCommit:
+      case CopyWait:
+      case TmaWait:
+      case GemmWait:
       case SyncThreads:
       case SyncWarp: return;
       default: internal_error(format("the evaluator lacks `{}`", info(call.intrinsic).name));
@@ -335,15 +348,29 @@ class Evaluator {
     }
   }
 
-  void run(const Reduce& reduce, Threads& /*threads*/) {
+  /// Of a reducer: each thread has a partial result for each element.
+  void gather(const Reduce& reduce, const Threads& threads) {
+    const Type type = reduce.result->type;
+    const Op op = operation(reduce.kind);
+    const Geometry& partial = geometry(reduce.source);
+    for (int64_t i = 0; i < reduce.result->elements(); ++i) {
+      const Place result{type, geometry(reduce.result).start, i};
+      for (const int thread : threads) {
+        const Place part{type, partial.start + thread * partial.bytes_per_thread, i};
+        result.set(operate(op, type, result.get(), part.get()));
+      }
+    }
+  }
+
+  void run(const Reduce& reduce, Threads& threads) {
+    if (reduce.source->scope == Scope::Local) return gather(reduce, threads);
     const std::vector<int64_t> shape = reduce.source->extents();
     const int64_t length = shape[reduce.axis];
     const int64_t inner = std::accumulate(shape.begin() + reduce.axis + 1, shape.end(), int64_t{1},
                                           std::multiplies());
     const Type type = reduce.result->type;
     const Reduction kind = reduce.kind;
-    const bool sums = kind == Reduction::Sum || kind == Reduction::AbsSum;
-    const Op op = sums ? Op::Add : kind == Reduction::Min ? Op::Min : Op::Max;
+    const Op op = operation(kind);
     for (int64_t i = 0; i < reduce.result->elements(); ++i) {
       const Place result{type, geometry(reduce.result).start, i};
       std::optional<Number> total;
@@ -358,7 +385,7 @@ class Evaluator {
         total = total ? operate(op, type, *total, term) : term;
         magnitude += std::abs(term.real);
       }
-      if (sums && magnitude > exact_range(type)) throw Unspecified();
+      if (op == Op::Add && magnitude > exact_range(type)) throw Unspecified();
       result.set(total.value_or(Number{}));
     }
   }

@@ -22,11 +22,11 @@ Type Generator::accumulator_type(Type operands) {
 }
 
 std::function<void()> Generator::product(const Region& c, Type operands, int64_t k,
-                                         const Expr& clear, bool fresh_operands) {
+                                         const Expr& clear, bool fresh_operands, bool async) {
   sample_.features.insert("a gemm");
   const GemmFlags flags{
       random_.percent(20), random_.percent(50), clear,
-      random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol})};
+      random_.pick({WarpPolicy::Square, WarpPolicy::FullRow, WarpPolicy::FullCol}), async};
   const auto matrix = [&](int64_t across, bool k_first, int percent_shared) -> Region {
     const Scope scope = random_.percent(percent_shared) ? Scope::Shared : Scope::Fragment;
     Type type = operands == e4m3 && random_.percent(20) ? e5m2 : operands;

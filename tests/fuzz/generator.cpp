@@ -110,7 +110,8 @@ void Generator::step() {
   const bool may_nest = depth_ == 0 || (depth_ == 1 && visit_.count <= 3 && random_.percent(50));
   const int choice = random_.between(0, may_nest ? 99 : 62);
   if (!in_role_ && random_.percent(3)) builder_.sync_threads({});
-  if (choice < 44) return plain_step();
+  if (choice < 36) return plain_step();
+  if (choice < 44) return expert_step();
   if (choice < 54) return thread_code();
   if (choice < 61) return gemm();
   if (choice < 63) return gemm_into_part();

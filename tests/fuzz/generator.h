@@ -119,7 +119,20 @@ class Generator {
   Type accumulator_type(Type operands);
   /// Prepares the operands, and gives the gemm itself.
   std::function<void()> product(const Region& c, Type operands, int64_t k, const Expr& clear,
-                                bool fresh_operands);
+                                bool fresh_operands, bool async = false);
+
+  // What only some programs use, in expert_steps.cpp.
+  void expert_step();
+  void scan();
+  void use_reducer();
+  std::shared_ptr<const ThreadMap> thread_map(const Shape& shape, int replicas);
+  void place_fragment();
+  void place_loop();
+  void load_between(const CopyFlags& flags, FunctionRef<void()> wait);
+  void load_in_group();
+  void load_by_barrier();
+  void store_in_group();
+  void start_gemm();
 
   // The bodies of parallel loops, in elements.cpp.
   /// A small value for iteration `at` of a loop over `shape`. It reads `written` only at `at`.
