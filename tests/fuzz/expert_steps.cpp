@@ -86,7 +86,7 @@ void Generator::place_loop() {
 void Generator::load_between(const CopyFlags& flags, FunctionRef<void()> wait) {
   const Shape extents = shape();
   const Buffer tile = allocate(type(), extents, Scope::Shared);
-  if (!tile->in_memory()) return;
+  if (!tile->in_memory()) return wait();
   sample_.features.insert("an asynchronous operation");
   builder_.copy_as(read_only(tile->type, extents), tile, flags, {});
   if (random_.percent(50)) plain_step();
@@ -99,16 +99,16 @@ void Generator::load_in_group() {
                [&] { builder_.instruct(Intrinsic::CopyWait, {0}, {}); });
 }
 
-/// A second, empty phase leaves the barrier ready for the next trip of any loop around it.
+/// One phase ends the reads of an earlier trip, and the other ends the load.
 void Generator::load_by_barrier() {
   const Expr barrier =
       make_load(builder_.allocate_barriers(format("mb{}", names_++), {threads_}, {}), {0});
-  load_between({.completion = Completion::OwnBarrier, .barrier = barrier}, [&] {
-    for (const int parity : {0, 1}) {
-      builder_.instruct(Intrinsic::BarrierArrive, {barrier}, {});
-      builder_.instruct(Intrinsic::BarrierWait, {barrier, parity}, {});
-    }
-  });
+  const auto meet = [&](int parity) {
+    builder_.instruct(Intrinsic::BarrierArrive, {barrier}, {});
+    builder_.instruct(Intrinsic::BarrierWait, {barrier, parity}, {});
+  };
+  meet(0);
+  load_between({.completion = Completion::OwnBarrier, .barrier = barrier}, [&] { meet(1); });
 }
 
 void Generator::store_in_group() {
