@@ -28,7 +28,7 @@ class Launcher {
 
   nb::tuple explain(const CompiledKernel& code, const nb::args& given) const {
     Call call(program_.parameters);
-    const Arguments arguments = given.size() == 0 ? Arguments() : import(given, call);
+    const Arguments arguments = given.empty() ? Arguments() : import(given, call);
     Explanation explanation;
     call.run_blocking([&] { explanation = code.explain(arguments); });
     return nb::make_tuple(nb::bytes(explanation.text.data(), explanation.text.size()),
