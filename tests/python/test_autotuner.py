@@ -50,6 +50,12 @@ def add_to(Y, X, factor: T.float32 = 1.0, cost=0, slip=0):
             Y[32 * block + i] += X[32 * block + i] * factor + slip
 
 
+def test_dynamic_shapes_cannot_be_timed_without_inputs(sim):
+    kernel = tune(function=add_to).compile(small(8), small(8))
+    with fails("no search has timed this kernel"):
+        print(kernel.latency)  # <-
+
+
 def test_the_fastest_wins_and_the_search_is_told(card, capsys):
     tuned = tune()
     kernel = tuned(8)

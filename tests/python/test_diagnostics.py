@@ -397,6 +397,14 @@ def test_a_kernel_is_called_with_keywords():
         tilewright.compile(clear)(A=zeros(4))
 
 
+def test_an_error_from_within_an_operation_has_the_line():
+    with fails("float16x2 cannot be cast to int32"):
+
+        @run(zeros(1))
+        def result(A):
+            A[0] = T.float16x2(1, 2)  # <-
+
+
 def test_a_function_with_no_source():
     namespace = {}
     exec("def hidden(): pass", namespace)

@@ -171,8 +171,10 @@ def test_printing(target, capfd):
         if T.get_thread_binding() == 0:
             T.print(X[0] + 100, msg="scalar")
         T.print(X, msg="tile")
+        T.print(X[1:], msg="region")
 
     result.cpu()
     ctypes.CDLL(None).fflush(None)
     printed = capfd.readouterr().out
     assert printed.count("141") == 1 and printed.count("tile") == 2
+    assert printed.count("region") == 1 and "region A 1 42" in printed

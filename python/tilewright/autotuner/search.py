@@ -52,7 +52,12 @@ class TunedKernel(JITKernel):
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
     def _time(self, function: Callable[..., Any]) -> float:
-        given = self._supply(input_params(self.prim_func, self.out_idx))
+        params = input_params(self.prim_func, self.out_idx)
+        if (given := self._supply(params)) is None and has_dynamic_shape(params):
+            raise error(
+                "no search has timed this kernel, and its shapes are dynamic",
+                "give it inputs, by `set_autotune_inputs` or `supply_prog`",
+            )
         timer = self.get_profiler(self._settings.supply_type)
         budgets = self._settings.warmup, self._settings.rep
         return float(timer.do_bench(function, *budgets, input_tensors=given and copies(given)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -34,7 +35,9 @@ def here() -> Loc:
 
 
 def _is_generated(frame: FrameType) -> bool:
-    """As the `__init__` of one of our dataclasses is."""
+    """As the `__init__` of one of our dataclasses is, or the getter of a cached property."""
+    if frame.f_code is functools.cached_property.__get__.__code__:
+        return True
     generated = frame.f_code.co_filename == "<string>"
     return generated and frame.f_globals.get("__file__", "").startswith(_PACKAGE)
 
@@ -53,10 +56,10 @@ def error(message: str, hint: str = "", at: Loc | None = None) -> CompileError:
     return CompileError((at or here()).describe(message) + (hint and f"\nhint: {hint}"))
 
 
-def relocated(unplaced: CompileError) -> CompileError:
+def relocated(unplaced: CompileError, at: Loc | None = None) -> CompileError:
     """Operators on expressions know no line, so their errors get one here."""
     message, _, hint = str(unplaced).removeprefix("error: ").partition("\nhint: ")
-    return error(message, hint)
+    return error(message, hint, at)
 
 
 def located(failure: TypeError | AttributeError) -> CompileError:

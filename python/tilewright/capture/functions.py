@@ -11,7 +11,7 @@ from typing import Any
 from tilewright import _core
 from tilewright.capture import dtypes, parameters
 from tilewright.capture.buffers import Buffer, Variable
-from tilewright.capture.errors import error, here, located, macro_call, origin
+from tilewright.capture.errors import error, here, located, macro_call, origin, relocated
 from tilewright.capture.frame import Frame
 from tilewright.capture.parameters import Ref, Tensor, ptr
 from tilewright.capture.rewrite import only_child, parameter_names, rewrite
@@ -76,7 +76,10 @@ class Source:
             frame.bind(name, value)
         try:
             return rewritten.instantiate(self.fn, self._variables)(frame, *values)
-        except _core.Error:
+        except _core.Error as failure:
+            if type(failure) is _core.CompileError and str(failure).startswith("error: "):
+                placed = relocated(failure, origin(failure))
+                raise placed.with_traceback(failure.__traceback__) from None
             raise
         except (TypeError, AttributeError) as failure:
             raise located(failure).with_traceback(failure.__traceback__) from None

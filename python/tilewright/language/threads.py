@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture.buffers import Buffer
+from tilewright.capture.buffers import Buffer, Region
 from tilewright.capture.control import DynamicBranch
 from tilewright.capture.errors import error, here
 from tilewright.capture.frame import ThreadBinding
 from tilewright.capture.trace import builder
 from tilewright.capture.values import Expr, cast, lift, lift_all, settle, static_int
+from tilewright.language.foreign import first_element
 from tilewright.language.scalars import And, Or
 from tilewright.language.tiles import consecutive
 
@@ -175,12 +176,15 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 
 
 def print(obj: Any = None, msg: str = "") -> None:
-    """Prints a scalar from each thread that gets here, or each element of a buffer."""
+    """Prints a scalar from each thread that gets here, or each element of a tile."""
     if isinstance(obj, str):
         obj, msg = None, obj
-    if not isinstance(obj, Buffer):
+    if not isinstance(obj, Buffer | Region):
         builder().print(msg, [] if obj is None else [lift(obj)], here())
         return
-    index = builder().open_parallel(lift_all(obj.shape), here())
-    builder().print(f"{msg} {obj.name}".strip(), [*index, lift(obj[[*map(Expr, index)]])], here())
+    buffer = Buffer.of(obj)
+    index = [*map(Expr, builder().open_parallel(lift_all(obj.shape), here()))]
+    if corner := first_element(obj).element():
+        index = [Expr(low) + i for low, i in zip(corner[1], index, strict=True)]
+    builder().print(f"{msg} {buffer.name}".strip(), lift_all([*index, buffer[index]]), here())
     builder().close()
