@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <algorithm>
 #include "support/check.h"
 
 namespace tilewright::python {
@@ -70,6 +71,13 @@ Argument import_scalar(const Parameter& parameter, nb::handle object) {
 Type to_storage(Type type, std::vector<int64_t>& shape) {
   shape.back() *= type.lanes;
   if (type.bits >= 8) return type.scalar();
+  const bool has_rows =
+      std::any_of(shape.begin(), shape.end() - 1, [](int64_t n) { return n > 1; });
+  if (has_rows && shape.back() % 2 != 0) {
+    throw ArgumentError(Loc::unknown(),
+                        format("an output's rows of {} {} elements do not fill whole bytes",
+                               shape.back(), type.name()));
+  }
   shape.back() = (shape.back() + 1) / 2;
   return type.is_float() ? type.with_lanes(2) : Type{type.kind, 8};
 }

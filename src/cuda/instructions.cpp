@@ -87,7 +87,7 @@ class CallPrinter {
       case Intrinsic::CopyCommit: return ptx("cp.async.commit_group;");
       case Intrinsic::CopyWait: return counted("cp.async.wait_group");
       case Intrinsic::CopyArrive:
-        return ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", {word(0)});
+        return ptx("cp.async.mbarrier.arrive.shared.b64 [%0];", {word(0)});
       case Intrinsic::TmaLoad:
       case Intrinsic::TmaMulticast:
       case Intrinsic::TmaStore: return tma();

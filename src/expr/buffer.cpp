@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "expr/node.h"
+#include "support/check.h"
 
 namespace tilewright {
 
@@ -25,6 +26,9 @@ int64_t BufferNode::elements() const {
 
 Buffer make_buffer(std::string name, Type type, Scope scope, std::vector<Expr> shape,
                    const Loc& loc) {
+  if (type.total_bits() > 64)
+    throw CompileError(loc,
+                       format("a buffer's elements have at most 64 bits, unlike {}", type.name()));
   std::vector<Expr> strides = row_major_strides(shape);
   return std::make_shared<BufferNode>(
       BufferNode{std::move(name), type, scope, std::move(shape), std::move(strides), loc});

@@ -88,6 +88,9 @@ Expr make_int(Type type, int64_t value) {
 }
 
 Expr make_float(Type type, double value) {
+  if (type.lanes != 1)
+    throw CompileError(Loc::unknown(),
+                       format("{} is packed, so it has no such value", type.name()));
   return seal({.op = Op::Const, .type = type, .real = decode(type, encode(type, value))});
 }
 

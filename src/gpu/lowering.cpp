@@ -139,7 +139,10 @@ void lower_collectives(Launch& kernel, Context& context, const FragmentLayouts& 
                              context.top, lower);
   kernel.body = lowering.in_registers(body);
   // Shared memory must outlive the stores that read it.
-  if (lowering.has_staging()) {
+  const auto stores_by_hand = [](const Stmt& stmt) {
+    return is_call(stmt, Intrinsic::TmaStore) && stmt.as<Call>()->by_hand;
+  };
+  if (lowering.has_staging() || any_stmt(kernel.body, stores_by_hand)) {
     const Stmt drain = make_call(Intrinsic::TmaWaitRead, {0}, kernel.loc);
     const auto* consumers = kernel.body.back().as<Role>();
     if (asked_for == 0 || consumers == nullptr) {

@@ -227,7 +227,6 @@ class Splitter {
     if (by_tma) loop.barrier = turn.full();
     result.emplace_back(std::move(loop), loc);
     if (position == turn.loads.back() && !by_tma) {
-      // One arrival for the thread's asynchronous copies, and one for its plain stores.
       result.push_back(make_call(Intrinsic::CopyArrive, {turn.full()}, loc));
       result.push_back(make_call(Intrinsic::BarrierArrive, {turn.full()}, loc));
     }
@@ -349,7 +348,7 @@ int64_t specialize_warps(Launch& kernel, const std::vector<Stream>& streams, int
     };
     setup.emplace_back(For{slot,
                            ring.stages,
-                           {init(ring.full, ring.by_tma ? 1 : 2 * copiers.count),
+                           {init(ring.full, ring.by_tma ? 1 : copiers.count),
                             init(ring.empty, consumers / kWarpSize)},
                            LoopKind::Unrolled},
                        loc);

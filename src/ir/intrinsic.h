@@ -43,7 +43,7 @@ enum class Intrinsic : uint8_t {
   FenceProxy,       ///< Orders this thread's shared accesses before those of TMA and wgmma.
   CopyCommit,       ///< Closes a group of `CopyAsync`.
   CopyWait,         ///< #groups that may stay pending.
-  CopyArrive,       ///< @mbarrier. One arrival when this thread's copies have landed (`.noinc`).
+  CopyArrive,       ///< @mbarrier. Its phase lasts until this thread's copies have landed.
   GemmWait,         ///< #groups that may stay pending, then @accumulators that are now ready.
   GrowRegisters,    ///< #registers.
   ShrinkRegisters,

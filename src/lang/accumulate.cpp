@@ -1,7 +1,9 @@
 // Reducers and scans, which the builder writes in terms of loops and reductions.
 #include <cmath>
 
+#include <algorithm>
 #include <utility>
+#include "ir/walk.h"
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
@@ -17,6 +19,22 @@ Buffer Builder::scratch(std::string name, Type type, Scope scope, const std::vec
   return buffer;
 }
 
+namespace {
+
+/// False where the store plainly does something else to its target.
+bool may_update(const Store& store, Reduction kind) {
+  Expr value = store.value;
+  while (value->op == Op::Cast) value = value->args[0];
+  const bool adds = value->op == Op::Add || value->op == Op::Sub;
+  if ((adds && kind != Reduction::Sum) || (value->op == Op::Max && kind != Reduction::Max) ||
+      (value->op == Op::Min && kind != Reduction::Min) || value->op == Op::Mul) {
+    return false;
+  }
+  return value->has_load || value->op == Op::Var;
+}
+
+}  // namespace
+
 Buffer Builder::allocate_reducer(std::string name, Type type, std::vector<Expr> shape,
                                  Reduction kind, const Loc& loc) {
   check_collective("a reducer", loc);
@@ -31,6 +49,23 @@ Builder::Reducer& Builder::as_reducer(const Buffer& buffer, const Loc& loc) {
   const auto found = reducers_.find(buffer);
   if (found != reducers_.end()) return found->second;
   throw CompileError(loc, format("`{}` was not allocated as a reducer", buffer->name));
+}
+
+void Builder::check_reducers(const Stmt& stmt) const {
+  const auto* store = stmt.as<Store>();
+  for (const auto& [whole, reducer] : reducers_) {
+    if (!reducer.is_filled()) continue;
+    if (std::ranges::count(storages({stmt}), whole) > 0) {
+      throw CompileError(stmt.loc(), format("the reducer `{}` is not finalised yet", whole->name))
+          .hint("until then, only its own elements can be used, and only to update them");
+    }
+    if (store != nullptr && store->target->buffer == reducer.partial &&
+        !may_update(*store, reducer.kind)) {
+      throw CompileError(
+          stmt.loc(),
+          format("this is not an update by the operation of the reducer `{}`", whole->name));
+    }
+  }
 }
 
 void Builder::start_reducer(const Buffer& reducer, const Expr& start, const Loc& loc) {
@@ -50,9 +85,17 @@ void Builder::update_reducer(const Expr& element, const Expr& value, const Loc& 
 void Builder::finalize(const Buffer& reducer, const Loc& loc) {
   check_collective("the end of a reducer", loc);
   Reducer& state = as_reducer(reducer, loc);
-  if (!std::exchange(state.is_filled, false)) {
+  const size_t depth = std::exchange(state.depth, 0);
+  if (depth == 0) {
     throw CompileError(loc, format("the reducer `{}` has not been filled", reducer->name))
         .hint("clear or fill it before each round of updates");
+  }
+  for (const Frame& frame : std::span(frames_).subspan(std::min(depth, frames_.size()))) {
+    const auto* branch = frame.shell->as<If>();
+    if (branch != nullptr && !uses(resolve(branch->condition), linear_thread_index(loc))) continue;
+    throw CompileError(loc, format("the reducer `{}` is filled outside this {}", reducer->name,
+                                   branch != nullptr ? "role" : "loop"))
+        .hint("fill and finalise it in the same place");
   }
   check_visible(whole(reducer).corner, loc);
   emit({Reduce{state.partial, reducer, 0, state.kind, false}, loc});

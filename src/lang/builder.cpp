@@ -337,6 +337,7 @@ void Builder::emit(Stmt stmt) {
   count_statement(stmt.loc());
   if (const auto* loop = stmt.as<Parallel>()) check_iterations(*loop, stmt.loc());
   for_each_expr(stmt, [&](const Expr& e) { check_visible(e, stmt.loc()); });
+  if (!reducers_.empty()) check_reducers(stmt);
   frames_.back().body.push_back(std::move(stmt));
 }
 
@@ -405,7 +406,7 @@ Expr Builder::element(const Buffer& buffer, std::vector<Expr> index, const Loc& 
   check_rank(buffer, index.size(), loc);
   for (int i = 0; i < buffer->rank(); ++i) index[i] = resolve_index(buffer, i, index[i], loc);
   const auto reducer = reducers_.find(buffer);
-  const bool is_partial = reducer != reducers_.end() && reducer->second.is_filled;
+  const bool is_partial = reducer != reducers_.end() && reducer->second.is_filled();
   return make_load(is_partial ? reducer->second.partial : buffer, std::move(index));
 }
 

@@ -226,7 +226,9 @@ class Builder {
   struct Reducer {
     Buffer partial;
     Reduction kind;
-    bool is_filled = false;
+    size_t depth = 0;  ///< How many scopes were open when it was filled; 0 if it is not filled.
+
+    bool is_filled() const { return depth > 0; }
   };
   /// A tensor that `tensor_at` has made. `binding` gives `first`, its address in elements, a value.
   struct Pointer {
@@ -247,6 +249,8 @@ class Builder {
   Block follow_pointers(const Block& body) const;
   Expr mbarrier(const Expr& element, const Loc& loc) const;
   Reducer& as_reducer(const Buffer& buffer, const Loc& loc);
+  /// A filled reducer may only be updated, and only by its own operation.
+  void check_reducers(const Stmt& stmt) const;
   Buffer scratch(std::string name, Type type, Scope scope, const std::vector<int64_t>& shape,
                  const Loc& loc);
   std::optional<Expr> call_builtin(std::string_view name, const std::vector<Expr>& args,

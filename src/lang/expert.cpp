@@ -59,6 +59,7 @@ void arrive_in_block(const Element& barrier, const Expr& rank, const Loc& loc) {
 
 void arrive_after_copies(const Element& barrier, const Loc& loc) {
   instruct(Intrinsic::CopyArrive, {barrier}, loc);
+  arrive(barrier, loc);
 }
 
 void wait(const Element& barrier, const Expr& parity, const Loc& loc) {

@@ -300,13 +300,16 @@ void Builder::prefetch(const Operand& part, const Loc& loc) {
 }
 
 void Builder::fill(const Operand& target, const Expr& value, const Loc& loc) {
-  if (const auto found = reducers_.find(target.buffer()); found != reducers_.end()) {
-    Reducer& reducer = found->second;
-    if (!std::exchange(reducer.is_filled, true) || widen(target, target, loc).is_whole())
-      fill(reducer.partial, Reduce{{}, reducer.partial, 0, reducer.kind}.identity(), loc);
-  }
-  for_each_element(
-      target, value, [&](const Expr& to, const Expr& v) { return make_store(to, v, loc); }, loc);
+  const auto assign = [&](const Expr& to, const Expr& v) { return make_store(to, v, loc); };
+  const auto found = reducers_.find(target.buffer());
+  if (found == reducers_.end()) return for_each_element(target, value, assign, loc);
+
+  Reducer& reducer = found->second;
+  const size_t earlier = std::exchange(reducer.depth, 0);
+  const bool starts = earlier == 0 || widen(target, target, loc).is_whole();
+  if (starts) fill(reducer.partial, Reduce{{}, reducer.partial, 0, reducer.kind}.identity(), loc);
+  for_each_element(target, value, assign, loc);
+  reducer.depth = starts ? frames_.size() : earlier;
 }
 
 void Builder::transpose(const Operand& from, const Operand& to, const Loc& loc) {

@@ -30,6 +30,19 @@ void split_conjunction(const Expr& e, const Expr& thread, Expr& on_thread, Expr&
   }
 }
 
+/// The condition under which a thread goes on after this statement, if not all of them do.
+std::optional<Expr> staying(const Stmt& stmt, const Expr& thread) {
+  const auto* branch = stmt.as<If>();
+  if (branch == nullptr || !uses(branch->condition, thread)) return std::nullopt;
+  const auto leaves = [](const Block& side) {
+    return !side.empty() &&
+           (is_call(side.back(), Intrinsic::Exit) || side.back().as<Jump>() != nullptr);
+  };
+  if (leaves(branch->then_body)) return !branch->condition;
+  if (leaves(branch->else_body)) return branch->condition;
+  return std::nullopt;
+}
+
 class RoleFinder {
  public:
   explicit RoleFinder(Expr thread) : thread_(std::move(thread)) {}
@@ -43,7 +56,16 @@ class RoleFinder {
         check_agreed(stmt, threads);
         result.push_back(stmt);
       } else {
+        if (const auto* loop = stmt.as<For>(); loop != nullptr && any_stmt({stmt}, is_collective))
+          check_agreed(loop->extent, threads, stmt.loc());
         result.push_back(map_blocks(stmt, [&](const Block& inner) { return run(inner, threads); }));
+      }
+      // Once some threads have left, the collective operations belong to those that stay.
+      if (const std::optional<Expr> stays = staying(stmt, thread_)) {
+        const Block rest(&stmt + 1, &block.back() + 1);
+        if (!any_stmt(rest, is_collective)) continue;
+        append(result, run({{If{*stays, rest}, stmt.loc()}}, threads));
+        break;
       }
     }
     return result;
@@ -91,21 +113,21 @@ class RoleFinder {
   }
 
   /// Otherwise each thread would do its share of another region.
+  void check_agreed(const Expr& e, ThreadRange threads, const Loc& loc) const {
+    if (!is_index(e.type()) || threads.count == 1) return;
+    Linear by_thread = read_linear(e);
+    std::erase_if(by_thread.terms, [&](const Term& term) { return !uses(term.atom, thread_); });
+    const auto values = tabulate(by_thread.build(i64), {{thread_, threads.count, threads.begin}});
+    if (!values || std::ranges::min(*values) == std::ranges::max(*values)) return;
+    throw CompileError(loc,
+                       format("all {} threads share this operation, but `{}` differs between them",
+                              threads.count, e.str()))
+        .hint(
+            "to give each thread or warp a region of its own, use a serial loop or a local buffer");
+  }
+
   void check_agreed(const Stmt& collective, ThreadRange threads) const {
-    const auto check = [&](const Expr& e) {
-      if (!is_index(e.type()) || threads.count == 1) return;
-      Linear by_thread = read_linear(e);
-      std::erase_if(by_thread.terms, [&](const Term& term) { return !uses(term.atom, thread_); });
-      const auto values = tabulate(by_thread.build(i64), {{thread_, threads.count, threads.begin}});
-      if (!values || std::ranges::min(*values) == std::ranges::max(*values)) return;
-      throw CompileError(
-          collective.loc(),
-          format("all {} threads share this operation, but `{}` differs between them",
-                 threads.count, e.str()))
-          .hint(
-              "to give each thread or warp a region of its own, use a serial loop or a local "
-              "buffer");
-    };
+    const auto check = [&](const Expr& e) { check_agreed(e, threads, collective.loc()); };
     const auto* loop = collective.as<Parallel>();
     if (loop != nullptr) std::ranges::for_each(loop->extents, check);
     if (loop != nullptr && !loop->is_tile_operation) return;

@@ -28,6 +28,8 @@ struct Touch {
   bool atomic = false;
   bool collective = false;
   bool by_async_proxy = false;
+  /// A load that the program awaits by itself: it counts as a write only against earlier touches.
+  bool is_own_load = false;
   /// The wait that ends it, if it goes on after its statement.
   std::optional<Intrinsic> ends_with;
   std::vector<Claim> claims;
@@ -39,7 +41,7 @@ struct Touch {
 bool alike(const Touch& a, const Touch& b) {
   const auto parts = [](const Touch& t) {
     return std::tie(t.storage, t.bytes.low, t.bytes.high, t.writes, t.atomic, t.collective,
-                    t.by_async_proxy, t.claims);
+                    t.by_async_proxy, t.is_own_load, t.claims);
   };
   return parts(a) == parts(b);
 }
@@ -50,10 +52,10 @@ bool overlap(const Touch& a, const Touch& b) {
   return a.bytes.low <= b.bytes.high && b.bytes.low <= a.bytes.high;
 }
 
+/// `a` is the earlier one.
 bool conflict(const Touch& a, const Touch& b) {
-  if ((!a.writes && !b.writes) || (a.atomic && b.atomic && a.storage == b.storage) ||
-      !overlap(a, b))
-    return false;
+  const bool writes = a.writes || b.writes || (b.is_own_load && !a.is_own_load);
+  if (!writes || (a.atomic && b.atomic && a.storage == b.storage) || !overlap(a, b)) return false;
   if (a.is_loose() && b.is_loose()) return false;
   return std::ranges::find_first_of(a.claims, b.claims) == a.claims.end();
 }
@@ -133,7 +135,7 @@ class Inserter {
   Block run(const Block& block, Place place, State& state) {
     Block result;
     for (const Stmt& stmt : block) {
-      if (stmt.as<Role>() != nullptr && may_wait({stmt}))
+      if ((stmt.as<Role>() != nullptr && may_wait({stmt})) || calls({stmt}, Intrinsic::Exit))
         append(result, protect_roles({&stmt, &block.back() + 1}, place, state));
       append(result, run(stmt, place, state));
       place.pass(stmt);
@@ -176,6 +178,8 @@ class Inserter {
     walk(kernel_.body, [&](const Stmt& stmt) {
       if (const auto* role = stmt.as<Role>())
         roles.emplace_back(Origin{role->threads, may_wait(role->body)}, effects(role->body));
+      if (is_call(stmt, Intrinsic::RemoteStore))
+        handed_over_.insert(storage(stmt.as<Call>()->args[0]->buffer));
     });
     for (const auto& [reader, its] : roles) {
       for (const auto& [writer, theirs] : roles) {
@@ -232,8 +236,7 @@ class Inserter {
     Touch touch{owner, {}, access.writes, access.atomic, collective};
     const auto* call = access.element->op == Op::Address ? stmt.as<Call>() : nullptr;
     touch.by_async_proxy = call != nullptr && info(call->intrinsic).async_proxy;
-    // The program's mbarriers order such a load, except after the stores of its own role.
-    if (call != nullptr && call->by_hand) touch.writes = false;
+    if (call != nullptr && call->by_hand) touch.is_own_load = std::exchange(touch.writes, false);
     if (call != nullptr && call->intrinsic == Intrinsic::Wgmma)
       touch.ends_with = Intrinsic::WgmmaWait;
     if (call != nullptr && call->intrinsic == Intrinsic::CopyAsync)
@@ -485,8 +488,8 @@ class Inserter {
                     [&](const Stmt& s) { return s.as<While>() != nullptr && on_others.steers(s); });
   }
 
-  /// A barrier after a role that waits would hang. So what the roles among `rest` need of the code
-  /// that all threads ran is placed before the first.
+  /// A barrier after a role that waits would hang, and threads that have left cannot fence. So what
+  /// the roles among `rest` need of the code that all threads ran is placed before them.
   Block protect_roles(std::span<const Stmt> rest, const Place& place, State& state) {
     std::vector<const Touch*> all;
     for (Place here = place; const Stmt& stmt : rest) {
@@ -602,7 +605,7 @@ class Inserter {
   std::unordered_map<const StmtNode*, Stmt> converged_;
   std::unordered_multimap<const StmtNode*, Outcome> outcomes_;
   std::map<const Touch*, Origin> origins_;
-  std::set<Buffer> handed_over_;  ///< Written and read by roles that run side by side.
+  std::set<Buffer> handed_over_;  ///< Written and read by roles or blocks that run side by side.
   State at_jumps_;
   std::set<int64_t> used_ids_{0};
   std::set<Buffer> stored_by_threads_;  ///< Rather than by TMA alone.

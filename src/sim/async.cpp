@@ -128,6 +128,7 @@ void Translator::copy_arrive(const Call& call) {
     const Register addresses = find_mbarriers(warp, barrier);
     for_each_lane(warp.active, [&](int lane) {
       const uint32_t address = addresses.lanes[lane];
+      expect_arrival(warp, warp.block.mbarriers[address]);
       const auto land = [&warp, lane, address, count = warp.copies[lane].issued(),
                          work = stamp(warp, Unit::Copy, 1U << lane)] {
         warp.copies[lane].finish(count);

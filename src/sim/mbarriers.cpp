@@ -165,6 +165,8 @@ void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arr
   ++warp.grid.changes;
 }
 
+void expect_arrival(Warp& warp, Mbarrier& barrier) { signal(warp, barrier, -1, 0); }
+
 void arrive_for(const Stamp& work, Warp& warp, Mbarrier& barrier) {
   record(arrivals(barrier, barrier.phase), work);
   release(work, warp, barrier.gathering);

@@ -17,6 +17,8 @@ Register find_mbarriers(const Warp& warp, const Access& barrier);
 
 /// Each active lane expects `bytes` more, and then arrives if `arrives`.
 void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives);
+/// The current phase needs one arrival more.
+void expect_arrival(Warp& warp, Mbarrier& barrier);
 /// One arrival on behalf of asynchronous work.
 void arrive_for(const Stamp& work, Warp& warp, Mbarrier& barrier);
 /// A TMA load starts, which gives its stamp, and later lands.

@@ -118,6 +118,12 @@ void fence_proxy(Warp& warp) {
   int32_t* fenced = warp.known.times.data() + agents.count();
   raise(fenced, warp.known.times.data(), agents.fenced());
   write_progress(warp, warp.active, Unit::Copy, fenced);
+  for (auto& [block, known] : warp.known.other_blocks) {
+    Times times = *known;
+    if (times.empty()) continue;
+    raise(times.data() + agents.count(), times.data(), agents.fenced());
+    known = std::make_shared<Times>(std::move(times));
+  }
   ++warp.time;
 }
 

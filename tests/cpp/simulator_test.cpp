@@ -64,7 +64,8 @@ TEST_F(Simulator, ACopyLandsOnlyWhenItsGroupIsAwaited) {
 TEST_F(Simulator, CopiesCanReportToAnMbarrier) {
   run({when(t == 0, {call(BarrierInit, {at(full, 0), 64})}), sync(),
        call(CopyAsync, {at(tile, t), at(in, t), 4, true}), call(CopyArrive, {at(full, 0)}),
-       call(BarrierWait, {at(full, 0), 0}), set(out, t, get(tile, 63 - t))});
+       call(BarrierArrive, {at(full, 0)}), call(BarrierWait, {at(full, 0), 0}),
+       set(out, t, get(tile, 63 - t))});
   EXPECT_EQ(output.data[1], 62);
 }
 

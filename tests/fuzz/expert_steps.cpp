@@ -99,7 +99,7 @@ void Generator::load_in_group() {
                [&] { builder_.instruct(Intrinsic::CopyWait, {0}, {}); });
 }
 
-/// One phase ends the reads of an earlier trip, and the other ends the load.
+/// A second, empty phase leaves the barrier ready for the next trip of any loop around it.
 void Generator::load_by_barrier() {
   const Expr barrier =
       make_load(builder_.allocate_barriers(format("mb{}", names_++), {threads_}, {}), {0});
@@ -107,8 +107,10 @@ void Generator::load_by_barrier() {
     builder_.instruct(Intrinsic::BarrierArrive, {barrier}, {});
     builder_.instruct(Intrinsic::BarrierWait, {barrier, parity}, {});
   };
-  meet(0);
-  load_between({.completion = Completion::OwnBarrier, .barrier = barrier}, [&] { meet(1); });
+  load_between({.completion = Completion::OwnBarrier, .barrier = barrier}, [&] {
+    meet(0);
+    meet(1);
+  });
 }
 
 void Generator::store_in_group() {

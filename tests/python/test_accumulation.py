@@ -66,6 +66,47 @@ def test_a_reducer_in_a_role_involves_only_its_threads():
     assert_equal(result, x.sum()[None])
 
 
+def test_a_reducer_is_not_read_before_it_is_finalised():
+    with fails("`total` is not finalised yet"):
+
+        @run(torch.zeros(4))
+        def _(Y):
+            total = T.alloc_reducer(4, "float32")
+            T.clear(total)
+            T.copy(total, Y)  # <-
+
+
+def test_a_reducer_takes_only_its_own_operation():
+    with fails("not an update by the operation of the reducer `total`"):
+
+        @run(torch.zeros(4))
+        def _(Y):
+            total = T.alloc_reducer(4, "float32", "max")
+            T.clear(total)
+            for i in T.Parallel(4):
+                total[i] += 1  # <-
+
+
+def test_a_reducer_is_finalised_where_it_was_filled():
+    with fails("`total` is filled outside this loop"):
+
+        @run(torch.zeros(4))
+        def _(Y):
+            total = T.alloc_reducer(4, "float32")
+            T.clear(total)
+            for _step in T.serial(2):
+                T.finalize_reducer(total)  # <-
+
+    with fails("`total` is filled outside this role"):
+
+        @run(torch.zeros(4), threads=256)
+        def _(Y):
+            total = T.alloc_reducer(4, "float32")
+            T.clear(total)
+            with T.ws(1):
+                T.finalize_reducer(total)  # <-
+
+
 def test_a_reducer_must_be_filled_first():
     with fails("`total` has not been filled"):
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilewright
 import tilewright.language as T
 from harness import assert_equal, elementwise, ints, run, small, zeros
 
@@ -150,3 +151,18 @@ def test_stmatrix_undoes_ldmatrix(target):
         T.copy(tile, Y)
 
     assert_equal(result, x.view(4, 8, 8).transpose(1, 2).reshape(32, 8))
+
+
+def test_an_output_of_nibbles_has_rows_of_whole_bytes():
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 5), "int32"), Y: T.Tensor((3, 5), "int4")):
+        with T.Kernel(1):
+            T.copy(X, Y)
+
+    with pytest.raises(tilewright.ArgumentError, match="do not fill whole bytes"):
+        tilewright.compile(kernel, -1)(torch.zeros(3, 5, dtype=torch.int32))
+
+
+def test_a_packed_type_has_no_infinity():
+    with pytest.raises(tilewright.CompileError, match="float16x2 is packed"):
+        T.infinity("float16x2")

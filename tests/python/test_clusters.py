@@ -136,3 +136,21 @@ def test_a_gpu_without_clusters(monkeypatch):
         @run(small(2), (2,), 2)
         def _(X, Y):
             T.copy(X, Y)
+
+
+def test_a_gemm_reads_what_another_block_stored(hopper):
+    x = small(2, 64, 64, dtype=torch.float16)
+
+    @run(x, (2,), 2, threads=128)
+    def result(X, Y):
+        block = T.get_block_binding()
+        own, other = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+        product = T.alloc_fragment((64, 64), "float32")
+        T.copy(X[block, :, :], own)
+        T.cluster_sync()
+        T.copy_cluster(own, other, dst_block=1 - block)
+        T.cluster_sync()
+        T.gemm(own, other, product, clear_accum=True)
+        T.copy(product, Y[block, :, :])
+
+    assert_equal(result, (x.float() @ x.flip(0).float()).half())

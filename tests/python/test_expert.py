@@ -368,3 +368,104 @@ def test_a_misused_operation_is_named(sim, mistake, message):
         @run(torch.zeros(8), threads=32)
         def _(X):
             mistake(X, T.alloc_shared(8, "float32"))
+
+
+@pytest.mark.parametrize("columns", [64, 62, 61])
+def test_an_arrival_after_copies_follows_all_that_the_thread_did(columns):
+    """Rows of 61 are not aligned, so the threads store them."""
+    x = small(48, columns, dtype=torch.float16)
+
+    @run(x, torch.zeros_like(x), threads=256)
+    def result(X, Y):
+        tile = T.alloc_shared((16, 64), "float16")
+        full, free = T.alloc_barrier(128), T.alloc_barrier(128)
+        with T.ws(0):
+            for i in T.serial(3):
+                T.barrier_wait(free, (i + 1) % 2)
+                T.async_copy(X[i * 16, 0], tile)
+                T.cp_async_barrier_noinc(full)
+        with T.ws(1):
+            for i in T.serial(3):
+                T.barrier_wait(full, i % 2)
+                T.copy(tile, Y[i * 16, 0])
+                T.barrier_arrive(free)
+
+    assert_equal(result, x)
+
+
+def test_a_tma_load_waits_for_the_readers_in_its_own_role():
+    x = small(40, 72, dtype=torch.float16)
+
+    @run(x, torch.zeros_like(x), threads=96)
+    def result(X, Y):
+        tile, barrier = T.alloc_shared((8, 72), "float16"), T.alloc_barrier(96)
+        for k in T.serial(5):
+            T.tma_copy(X[k * 8, 0], tile, barrier=barrier)
+            T.barrier_arrive(barrier)
+            T.barrier_wait(barrier, k % 2)
+            T.copy(tile, Y[k * 8, 0])
+
+    assert_equal(result, x)
+
+
+def test_a_block_outlives_its_tma_stores():
+    x = small(40, 64)
+
+    @run(x, torch.zeros_like(x))
+    def result(X, Y):
+        tile = T.alloc_shared((40, 64), "float32")
+        T.copy(X, tile)
+        T.tma_copy(tile, Y)
+
+    assert_equal(result, x)
+
+
+def test_the_threads_that_stay_share_a_tile_operation():
+    x = small(500)
+
+    @run(x, torch.zeros_like(x), threads=384)
+    def result(X, Y):
+        tile = T.alloc_shared(500, "float32")
+        T.copy(X, tile)
+        if T.get_thread_binding() >= 64:
+            T.thread_return()
+        T.cumsum(tile)
+        T.copy(tile, Y)
+
+    assert_equal(result, x.cumsum(0))
+
+
+def test_elements_have_at_most_64_bits():
+    with fails("at most 64 bits, unlike float32x4"):
+
+        @run(torch.zeros(8))
+        def _(Y):
+            T.alloc_shared(4, "float32x4")  # <-
+
+
+@pytest.mark.parametrize("in_role", [False, True])
+def test_threads_that_leave_fence_their_stores_first(in_role):
+    x = small(64, 64, dtype=torch.float16)
+
+    @run(x, torch.zeros_like(x), threads=256)
+    def result(X, Y):
+        tile = T.alloc_shared((64, 64), "float16")
+        T.copy(X, tile)
+        with T.ws(1):
+            T.thread_return()
+        if in_role:
+            with T.ws(0):
+                T.copy(tile, Y)
+        else:
+            T.copy(tile, Y)
+
+    assert_equal(result, x)
+
+
+def test_threads_agree_on_the_trips_around_a_tile_operation():
+    with fails("`thread // 128` differs between them"):
+
+        @run(small(64), torch.zeros(64), threads=256)
+        def _(X, Y):
+            for _trip in T.serial(T.get_thread_binding() // 128):  # <-
+                T.copy(X, Y)

@@ -155,6 +155,7 @@ def ptx_wait_group(num: int) -> None:
 def cp_async_barrier_noinc(barrier: Any) -> None:
     """This thread arrives at the barrier once its earlier copies have landed."""
     instruct(Intrinsic.COPY_ARRIVE, first_element(barrier))
+    mbarrier_arrive(barrier)
 
 
 def tma_copy(
