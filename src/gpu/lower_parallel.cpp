@@ -166,6 +166,13 @@ Block copy_by_hand(const Stmt& stmt, const Place& place, Lowering& lowering) {
         "threads do this copy, and wait for it: TMA needs one type on both sides, rows "
         "that start on 16 bytes, and for a load a tensor that the kernel does not write");
   }
+  const ThreadRange role = place.threads;
+  if (!role.whole(kWarpSize) && role.count < context.threads &&
+      role.begin / kWarpSize != (role.end() - 1) / kWarpSize) {
+    throw CompileError(
+        loc, format("threads {} to {} must do this copy together, but are not whole warps",
+                    role.begin, role.end() - 1));
+  }
   const Stmt sync = make_call(Intrinsic::SyncRole, {}, loc);
   Block block{sync, run_by_threads(loop, place, lowering, loc), sync};
   if (!loads && context.gpu.is_hopper()) block.push_back(commit);

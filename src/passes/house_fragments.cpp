@@ -43,6 +43,7 @@ struct Usage {
   bool by_single_threads = false;
   bool stored_by_thread_index = false;  ///< As in `f[thread] = ...`.
   bool read_collectively = false;
+  bool is_placed = false;    ///< A loop over it must stay on its given threads.
   bool is_lent_out = false;  ///< A foreign function takes its registers.
   std::string obstacle;      ///< Why it cannot live in registers.
 
@@ -68,6 +69,7 @@ std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
       }
       const bool is_lent = lends_registers(stmt) && access.element->op == Op::Address;
       usage.is_lent_out |= is_lent && is_call(stmt, Intrinsic::Foreign);
+      usage.is_placed |= loop != nullptr && loop->given;
       usage.by_single_threads |= !is_collective(stmt) && !is_lent;
       usage.stored_by_thread_index |=
           !is_collective(stmt) && access.writes && uses(access.element, top.thread);
@@ -133,7 +135,7 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
       const auto found = usages.find(fragment);
       if (found == usages.end() || found->second.ranges.size() == 1) continue;
       const std::optional<ThreadRange> owners = found->second.innermost();
-      if (!owners || found->second.by_single_threads) continue;
+      if (!owners || found->second.by_single_threads || found->second.is_placed) continue;
       body = narrow_to(body, fragment, *owners, context);
       usages = survey(body, context.top);
       changed = true;
@@ -146,7 +148,8 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
     Usage& usage = usages.at(fragment);
     // Programs also use a fragment as each thread's own array.
     const bool is_scattered = usage.stored_by_thread_index && usage.read_collectively;
-    const bool is_private = varying.of(fragment) && !is_scattered;
+    const bool is_private =
+        varying.of(fragment) && !is_scattered && !(usage.is_placed && usage.ranges.size() > 1);
     if (is_scattered) usage.obstacle = "threads store to it by their own index";
     if (usage.ranges.size() > 1 && !is_private)
       usage.obstacle = "different groups of threads use it";

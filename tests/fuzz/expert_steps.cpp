@@ -10,6 +10,8 @@ void Generator::expert_step() {
   const auto chosen =
       random_.pick({&G::scan, &G::use_reducer, &G::place_fragment, &G::place_loop,
                     &G::load_in_group, &G::load_by_barrier, &G::store_in_group, &G::start_gemm});
+  const bool splits_warp = in_role_ && (first_thread_ % 32 != 0 || threads_ % 32 != 0);
+  if (splits_warp && (chosen == &G::load_by_barrier || chosen == &G::store_in_group)) return scan();
   (this->*chosen)();
 }
 

@@ -66,6 +66,22 @@ def test_a_reducer_in_a_role_involves_only_its_threads():
     assert_equal(result, x.sum()[None])
 
 
+def test_one_warp_reads_a_reducer_that_all_have_updated():
+    x = small(200)
+
+    @run(x, torch.zeros(1), threads=128)
+    def result(X, Y):
+        total = T.alloc_reducer(1, "float32")
+        T.clear(total)
+        for j in T.Parallel(200):
+            total[0] += X[j]
+        T.finalize_reducer(total)
+        if T.get_thread_binding() < 32:
+            T.copy(total, Y)
+
+    assert_equal(result, x.sum()[None])
+
+
 def test_a_reducer_is_not_read_before_it_is_finalised():
     with fails("`total` is not finalised yet"):
 

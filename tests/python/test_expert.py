@@ -411,7 +411,7 @@ def test_a_tma_load_waits_for_the_readers_in_its_own_role():
 def test_a_block_outlives_its_tma_stores():
     x = small(40, 64)
 
-    @run(x, torch.zeros_like(x))
+    @run(x, torch.zeros_like(x), threads=128)
     def result(X, Y):
         tile = T.alloc_shared((40, 64), "float32")
         T.copy(X, tile)
@@ -469,3 +469,14 @@ def test_threads_agree_on_the_trips_around_a_tile_operation():
         def _(X, Y):
             for _trip in T.serial(T.get_thread_binding() // 128):  # <-
                 T.copy(X, Y)
+
+
+def test_threads_that_stand_in_for_tma_are_whole_warps():
+    with fails("threads 0 to 67 must do this copy together"):
+
+        @run(torch.zeros(8, 5), threads=128)
+        def _(Y):
+            tile = T.alloc_shared((8, 5), "float32")
+            T.clear(tile)
+            if T.get_thread_binding() < 68:
+                T.tma_copy(tile, Y)  # <-
