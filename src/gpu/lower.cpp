@@ -105,7 +105,7 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   then("gather_reducers", gather_reducers(body, context));
   then("forward_epilogues", forward_epilogues(body, context));
   then("fold_clears", fold_clears(body, context));
-  then("house_fragments", house_fragments(body, context, layouts));
+  then("house_fragments", house_fragments(kernel, context, layouts));
   then("adopt_layouts", adopt_layouts(kernel, context, layouts));
   then("isolate_reductions", isolate_reductions(body));
   then("plan_gemms", plan_gemms(kernel, context, layouts));

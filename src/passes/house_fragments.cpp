@@ -43,7 +43,7 @@ struct Usage {
   bool by_single_threads = false;
   bool stored_by_thread_index = false;  ///< As in `f[thread] = ...`.
   bool read_collectively = false;
-  bool is_placed = false;    ///< A loop over it must stay on its given threads.
+  bool is_placed = false;    ///< A loop over it must stay on its threads.
   bool is_lent_out = false;  ///< A foreign function takes its registers.
   std::string obstacle;      ///< Why it cannot live in registers.
 
@@ -55,11 +55,13 @@ struct Usage {
   }
 };
 
-std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
+std::map<Buffer, Usage> survey(const Block& body, const Place& top,
+                               const std::set<Buffer>& placed) {
   std::map<Buffer, Usage> usages;
   walk(body, top, [&](const Stmt& stmt, const Place& place) {
     if (place.in_parallel) return;
     const auto* loop = stmt.as<Parallel>();
+    const std::vector<Buffer> touched = loop != nullptr ? storages({stmt}) : std::vector<Buffer>();
     const auto note = [&](const Access& access) {
       const Buffer& fragment = storage(access.buffer());
       if (fragment->scope != Scope::Fragment) return;
@@ -69,7 +71,11 @@ std::map<Buffer, Usage> survey(const Block& body, const Place& top) {
       }
       const bool is_lent = lends_registers(stmt) && access.element->op == Op::Address;
       usage.is_lent_out |= is_lent && is_call(stmt, Intrinsic::Foreign);
-      usage.is_placed |= loop != nullptr && loop->given;
+      usage.is_placed |=
+          loop != nullptr && (loop->given || loop->completion != Completion::InOrder);
+      usage.is_placed |= std::ranges::any_of(touched, [&](const Buffer& other) {
+        return other != fragment && placed.contains(other);
+      });
       usage.by_single_threads |= !is_collective(stmt) && !is_lent;
       usage.stored_by_thread_index |=
           !is_collective(stmt) && access.writes && uses(access.element, top.thread);
@@ -123,10 +129,14 @@ Block narrow_to(const Block& body, const Buffer& fragment, ThreadRange owners,
 
 }  // namespace
 
-Block house_fragments(const Block& original, const Context& context, FragmentLayouts& pinned) {
-  Block body = bound_loops(original, context);
+Block house_fragments(const Launch& kernel, const Context& context, FragmentLayouts& pinned) {
+  std::set<Buffer> placed;
+  for (const Annotation& annotation : kernel.annotations) {
+    if (annotation.threads) placed.insert(annotation.buffer);
+  }
+  Block body = bound_loops(kernel.body, context);
   const std::vector<Buffer> all = storages(body);
-  std::map<Buffer, Usage> usages = survey(body, context.top);
+  std::map<Buffer, Usage> usages = survey(body, context.top, placed);
 
   // Narrowing an operation may narrow the other fragments in it, so this repeats until it settles.
   for (bool changed = true; changed;) {
@@ -137,7 +147,7 @@ Block house_fragments(const Block& original, const Context& context, FragmentLay
       const std::optional<ThreadRange> owners = found->second.innermost();
       if (!owners || found->second.by_single_threads || found->second.is_placed) continue;
       body = narrow_to(body, fragment, *owners, context);
-      usages = survey(body, context.top);
+      usages = survey(body, context.top, placed);
       changed = true;
     }
   }

@@ -12,6 +12,6 @@ Block find_roles(const Block& body, const Context& context);
 /// Leaves every fragment with one range of threads, and with nothing but collective operations of
 /// constant extent on it, unless it gets a replicated layout in `pinned`. One that cannot be so is
 /// moved to shared memory.
-Block house_fragments(const Block& body, const Context& context, FragmentLayouts& pinned);
+Block house_fragments(const Launch& kernel, const Context& context, FragmentLayouts& pinned);
 
 }  // namespace tilewright

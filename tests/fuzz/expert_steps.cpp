@@ -67,7 +67,7 @@ void Generator::place_fragment() {
     builder_.annotate({tile, thread_map(extents, random_.pick({1, 1, 2, 4}))}, {});
   }
   builder_.copy(read_only(tile->type, extents), tile, true, {});
-  tiles_.push_back({tile});
+  tiles_.push_back({.buffer = tile, .placed = true});
 }
 
 void Generator::place_loop() {

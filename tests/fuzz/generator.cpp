@@ -267,6 +267,7 @@ void Generator::roles() {
   if (random_.percent(lone ? 15 : 70)) {
     std::erase_if(tiles_, [](const Tile& tile) { return tile.buffer->scope == Scope::Fragment; });
   }
+  std::erase_if(tiles_, [](const Tile& tile) { return tile.placed; });
   for (Tile& tile : tiles_) tile.writable &= lone;
 
   const bool low_first = random_.percent(60);

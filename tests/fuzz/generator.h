@@ -30,6 +30,7 @@ class Generator {
     Buffer buffer;
     bool wide = false;
     bool writable = is_signed(buffer->type);
+    bool placed = false;  ///< By a given layout, so a role of fewer threads does not hold it.
   };
 
   /// A value that is the same in all threads of a block, from 0 to `count - 1`.
