@@ -65,8 +65,8 @@ BUGS = [
     Bug(
         "no barrier for a write after a read",
         "passes/insert_barriers.cpp",
-        "(!a.writes && !b.writes)",
-        "!a.writes",
+        "a.writes || b.writes ||",
+        "a.writes ||",
     ),
     Bug(
         "barriers ignore a loop's back edge",
