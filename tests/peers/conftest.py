@@ -3,7 +3,6 @@
 This folder needs its own process: it makes `tilelang` mean us, and may map torch's devices.
 """
 
-import os
 import sys
 
 import pytest
@@ -78,12 +77,3 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.line(
         f"{count} of {len(every)} sites are right, {len(wrong)} wrong, {len(others)} not run"
     )
-
-
-def pytest_runtest_logfinish():
-    """A fault on the GPU spoils its process, so a worker leaves and xdist starts another."""
-    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(1)

@@ -84,12 +84,3 @@ def target(request, monkeypatch, build_cubins):
 def sim(monkeypatch):
     """For tests of the front end and of the simulator's checks, which no architecture changes."""
     monkeypatch.setenv("TILEWRIGHT_TARGET", "sim")
-
-
-def pytest_runtest_logfinish():
-    """A fault on the GPU spoils its process, so a worker leaves and xdist starts another."""
-    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(1)
