@@ -55,6 +55,10 @@ class CompiledKernel {
     launch(std::span(arguments.begin(), arguments.size()), options);
   }
 
+  /// Does now what a first launch with such arguments would have to: it compiles their variant,
+  /// and loads that if their device exists. It touches none of their memory.
+  void prepare(std::span<const Argument> arguments) const;
+
   /// Needs no GPU. Memory traffic is counted by the simulator, on copies of the arguments; if there
   /// are none, on tensors of zeros.
   Explanation explain(std::span<const Argument> arguments = {}) const;
@@ -77,5 +81,8 @@ class CompiledKernel {
 /// Cubins are kept in the folder `TILEWRIGHT_CACHE` (by default `~/.cache/tilewright`). If
 /// `TILEWRIGHT_DUMP` names a folder, the IR, the source and the register report are written there.
 CompiledKernel compile(const Program& program, const CompileOptions& options = {});
+
+/// While this is on, whatever would compile a kernel, in any thread, throws a `CompileError`.
+void forbid_compiling(bool forbidden = true);
 
 }  // namespace tilewright

@@ -30,6 +30,8 @@ void arrive(const Expr& id, int threads, const Loc& loc = {});
 Tile barriers(std::string name, int count, int arrivals, const Loc& loc = {});
 /// One arrival for each thread.
 void arrive(const Element& barrier, const Loc& loc = {});
+/// Each thread adds `bytes` to what the phase awaits, then arrives.
+void arrive_expecting(const Element& barrier, const Expr& bytes, const Loc& loc = {});
 void arrive_in_block(const Element& barrier, const Expr& rank, const Loc& loc = {});
 /// One arrival for each thread, when its asynchronous copies have landed.
 void arrive_after_copies(const Element& barrier, const Loc& loc = {});
@@ -99,6 +101,11 @@ void sync_cluster(const Loc& loc = {});
 /// An element of a shared tile, as another block of the cluster has it.
 Expr load_from_block(const Element& element, const Expr& rank, const Loc& loc = {});
 void copy_to_block(const Part& from, const Part& to, const Expr& rank, const Loc& loc = {});
+
+/// Starts a store of 32 or 64 bits, which counts its bytes at that block's barrier. A packed value
+/// fills the elements from this one on. The other block calls `arrive_expecting`.
+void send_to_block(const Element& element, const Expr& rank, const Expr& value,
+                   const Element& barrier, const Loc& loc = {});
 
 /// The launch may overlap the one before it, until here.
 void wait_for_previous_launch(const Loc& loc = {});

@@ -61,6 +61,7 @@ void bind_enums(nb::module_& module) {
       .value("REMOTE_ARRIVE", Intrinsic::RemoteArrive)
       .value("REMOTE_LOAD", Intrinsic::RemoteLoad)
       .value("REMOTE_STORE", Intrinsic::RemoteStore)
+      .value("REMOTE_SEND", Intrinsic::RemoteSend)
       .value("CLUSTER_ARRIVE", Intrinsic::ClusterArrive)
       .value("CLUSTER_WAIT", Intrinsic::ClusterWait)
       .value("AWAIT_PREVIOUS", Intrinsic::AwaitPrevious)

@@ -65,8 +65,8 @@ class CallPrinter {
       case Intrinsic::RemoteArrive:
         return ptx(format("mbarrier.arrive{}.shared::cluster.b64 _, [%0];",
                           values_.shares_memory_in_cluster() ? ".release.cluster" : ""),
-                   {format("\"r\"({}({}, {}))", prelude_.use("remote_address"), values_(args_[0]),
-                           values_(args_[1]))});
+                   {remote_word(0)});
+      case Intrinsic::RemoteSend: return send();
       case Intrinsic::RemoteLoad: return remote();
       case Intrinsic::RemoteStore: return format("{} = {}", remote(), values_(args_[2]));
       case Intrinsic::ClusterArrive:
@@ -91,6 +91,7 @@ class CallPrinter {
       case Intrinsic::TmaLoad:
       case Intrinsic::TmaMulticast:
       case Intrinsic::TmaStore: return tma();
+      case Intrinsic::PrefetchMap: return ptx("prefetch.tensormap [%0];", {map()});
       case Intrinsic::TmaCommit: return ptx("cp.async.bulk.commit_group;");
       case Intrinsic::TmaWaitRead: return counted("cp.async.bulk.wait_group.read");
       case Intrinsic::TmaWait: return counted("cp.async.bulk.wait_group");
@@ -285,6 +286,19 @@ class CallPrinter {
   std::string remote() {
     return format("*{}({}, {})", prelude_.use("remote"), values_.pointer(args_[0]),
                   values_(args_[1]));
+  }
+
+  std::string remote_word(size_t i) {
+    return format("\"r\"({}({}, {}))", prelude_.use("remote_address"), values_(args_[i]),
+                  values_(args_[1]));
+  }
+
+  std::string send() {
+    const int width = args_[2].type().total_bits();
+    return ptx(
+        format("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{} [%0], %1, [%2];",
+               width),
+        {remote_word(0), format("\"{}\"({})", width == 64 ? 'l' : 'r', bits(2)), remote_word(3)});
   }
 
   /// Narrow floats go as CUDA's own types.

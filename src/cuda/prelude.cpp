@@ -54,15 +54,18 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   const float cut = __int2float_rz(x);
   return __float2int_rz(cut) == x ? cut : __uint_as_float(__float_as_uint(cut) | 1);
 })"},
-    // Adding a large power of two rounds the value, and leaves it in the sum's low bits.
+    // Adding a large power of two rounds the value, and leaves it in the sum's low bits. Those of
+    // the addend hold the code's exponent.
     {"narrow", R"(template <int SIGN, int FRACTION, int BIAS, u32 MOST> DEVICE u8 narrow(float x) {
   const u32 cut = 23 - FRACTION;
-  const float size = fminf(fabsf(x), __uint_as_float((MOST << cut) + ((127u - BIAS) << 23)));
-  const float power = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000),
-                            __uint_as_float((128u - BIAS) << 23));
-  const u32 units = __float_as_uint(fmaf(power, float(1u << cut), size));
-  const u32 code = (units + (__float_as_uint(power) >> cut) - ((128u - BIAS) << FRACTION)) % (1u << SIGN);
-  return code | (x != x ? (1u << SIGN) - 1 : __float_as_uint(x) >> 31 << SIGN);
+  const bool is_nan = MOST != (1u << SIGN) - 1 && x != x;
+  const float most = __uint_as_float((MOST << cut) + ((127u - BIAS) << 23));
+  x = fminf(x, most);
+  const float size = fminf(fabsf(x), most);
+  const u32 exponent = __float_as_uint(fmaxf(size, __uint_as_float((128u - BIAS) << 23))) >> 23;
+  const u32 addend = exponent * ((1u << 23) + (1u << FRACTION)) + (cut << 23) - ((128u - BIAS) << FRACTION);
+  const u32 code = __float_as_uint(size + __uint_as_float(addend)) % (1u << SIGN);
+  return is_nan ? (1u << SIGN) - 1 : code | (__float_as_uint(x) >> (31 - SIGN) & 1u << SIGN);
 })"},
     {"from_float16", R"(DEVICE float from_float16(u16 x) {
   float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;

@@ -1,12 +1,19 @@
 #include "tilewright/compile.h"
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
 #include "driver/account.h"
 #include "driver/variant.h"
+#include "support/check.h"
 
 namespace tilewright {
+namespace {
+
+std::atomic<bool> is_forbidden = false;
+
+}  // namespace
 
 class CompiledKernel::Variants {
  public:
@@ -31,12 +38,28 @@ class CompiledKernel::Variants {
     run(variant.plan, *variant.module, Device::get(call.device), call, options, arena);
   }
 
+  void prepare(std::span<const Argument> arguments) {
+    Arena arena;
+    const Invocation call = signature_.bind(arguments, device_kind(), {}, arena);
+    const GuardSet failed = signature_.failed_guards(call);
+    const Variant& variant = failed == 0 ? usual_ : without(failed, nullptr);
+    const bool has_gpu = call.device.kind == DeviceId::Cuda && Device::cuda_count() > 0;
+    if (has_gpu && !variant.plan.launches.empty())
+      variant.module->resident_blocks(0, call.device, nullptr);
+  }
+
   Account account(std::span<const Argument> arguments) const {
     return give_account(program_, arguments, toolchain_, library_folders_);
   }
 
  private:
   Variant build(GuardSet failed) const {
+    if (is_forbidden) {
+      throw CompileError(
+          program_.loc, format("`{}` must be compiled{}, and compiling is forbidden", program_.name,
+                               failed != 0 ? " again for unaligned or empty tensors" : ""))
+          .hint("make such a call, or precompile it, before `forbid_compiling`");
+    }
     return build_variant(program_, signature_.symbols(), signature_.flags(failed), toolchain_);
   }
 
@@ -74,6 +97,10 @@ void CompiledKernel::launch(std::span<const Argument> arguments,
   variants_->launch(arguments, options);
 }
 
+void CompiledKernel::prepare(std::span<const Argument> arguments) const {
+  variants_->prepare(arguments);
+}
+
 Explanation CompiledKernel::explain(std::span<const Argument> arguments) const {
   const Account account = variants_->account(arguments);
   return {to_text(account), to_html(account)};
@@ -86,5 +113,7 @@ const CompileReport& CompiledKernel::report() const { return variants_->report()
 CompiledKernel compile(const Program& program, const CompileOptions& options) {
   return CompiledKernel(std::make_shared<CompiledKernel::Variants>(program, options));
 }
+
+void forbid_compiling(bool forbidden) { is_forbidden = forbidden; }
 
 }  // namespace tilewright

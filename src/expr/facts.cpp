@@ -10,6 +10,7 @@ namespace tilewright {
 namespace {
 
 constexpr int64_t kNone = Interval::kNone;
+constexpr int kMostTriedFacts = 6;
 
 bool unbounded(int64_t end) { return end == kNone || end <= -kNone; }
 
@@ -283,11 +284,13 @@ bool Facts::non_negative_without(const Linear& sum, const Term& term, int depth)
   const Expr& atom = term.atom;
   const int64_t k = term.coefficient;
   if (unbounded(k) || std::abs(k) > INT32_MAX) return false;
-  for (const Linear& fact : non_negative_) {
-    const int64_t c = fact.coefficient(atom);
-    if (c != 0 && (c > 0) == (k > 0) && k % c == 0 && non_negative(sum - fact * (k / c), depth)) {
-      return true;
-    }
+  // The search is exponential in the facts that it tries, and the latest are the likeliest.
+  int tries = kMostTriedFacts;
+  for (auto fact = non_negative_.rbegin(); fact != non_negative_.rend() && tries > 0; ++fact) {
+    const int64_t c = fact->coefficient(atom);
+    if (c == 0 || (c > 0) != (k > 0) || k % c != 0) continue;
+    if (non_negative(sum - *fact * (k / c), depth)) return true;
+    --tries;
   }
   if (atom->args.size() != 2 || is_access(atom) || !is_index(atom.type())) return false;
   const Linear rest = sum - Linear(atom) * k;

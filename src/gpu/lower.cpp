@@ -17,6 +17,7 @@
 #include "passes/given_layouts.h"
 #include "passes/infer_layouts.h"
 #include "passes/insert_barriers.h"
+#include "passes/narrow_tiles.h"
 #include "passes/portable_math.h"
 #include "passes/roles.h"
 #include "passes/simplify.h"
@@ -104,6 +105,7 @@ Launch lower_and_place(Launch kernel, Context& context, const Facts& of_argument
   context.by_hand |= is_scheduled_by_hand(kernel);
   then("gather_reducers", gather_reducers(body, context));
   then("forward_epilogues", forward_epilogues(body, context));
+  then("narrow_tiles", narrow_tiles(body, context));
   then("fold_clears", fold_clears(body, context));
   then("house_fragments", house_fragments(kernel, context, layouts));
   then("adopt_layouts", adopt_layouts(kernel, context, layouts));

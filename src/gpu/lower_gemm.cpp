@@ -41,10 +41,11 @@ Block by_mma(const Gemm& gemm, Lowering& lowering, const Loc& loc) {
   const Expr down = make_var("down");
   const Expr across = make_var("across");
   const Expr row = down * (16 * gemm.plan.warps_m);
+  const Expr column = column_of(across, gemm.plan);
   Call mma{Intrinsic::Mma,
-           {register_at(gemm.c.buffer(), row, across * 8, lowering),
+           {register_at(gemm.c.buffer(), row, column, lowering),
             register_at(gemm.a.buffer(), row, gemm.a.corner->args[1], lowering),
-            register_at(gemm.b.buffer(), across * 8, 0, lowering)}};
+            register_at(gemm.b.buffer(), column, 0, lowering)}};
   mma.matrix = {multiplied_as(gemm.a), multiplied_as(gemm.b), gemm.c.buffer()->type};
   const Stmt inner = unrolled(across, pieces(gemm.n(), int64_t{8} * gemm.plan.warps_n),
                               {{std::move(mma), loc}}, loc);

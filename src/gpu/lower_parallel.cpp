@@ -184,6 +184,12 @@ Block copy_by_hand(const Stmt& stmt, const Place& place, Lowering& lowering) {
 Block run_slots(const Parallel& loop, const Layout& layout, const Expr& first, int64_t count,
                 const Place& place, Lowering& lowering, const Loc& loc) {
   if (auto moves = move_matrices(loop, layout, first, count, place, lowering, loc)) return *moves;
+  // A thread may visit its slots in any order, and memory likes the neighbours together.
+  if (count == layout.slots() && layout.shape.size() == loop.vars.size() && !loop.given) {
+    const Layout by_runs = layout.with_runs_along(grain_of(loop).axis);
+    if (by_runs.vector_length() > layout.vector_length())
+      return run_slots(loop, by_runs, first, count, place, lowering, loc);
+  }
   const int64_t vector = std::min(layout.vector_length(), kLongestVector);
   const Expr step = make_var("step");
   const Expr lane = make_var("lane");

@@ -138,6 +138,10 @@ void lower_collectives(Launch& kernel, Context& context, const FragmentLayouts& 
   const Block body = rewrite(context.audits ? audit_indices(kernel.body, context.top) : kernel.body,
                              context.top, lower);
   kernel.body = lowering.in_registers(body);
+  Block prefetches;
+  for (int map = 0; map < std::ssize(kernel.tensor_maps); ++map)
+    prefetches.push_back(make_call(Intrinsic::PrefetchMap, {map}, kernel.loc));
+  kernel.body.insert(kernel.body.begin(), {If{kernel.thread == 0, prefetches}, kernel.loc});
   // Shared memory must outlive the stores that read it.
   const auto stores_by_hand = [](const Stmt& stmt) {
     return is_call(stmt, Intrinsic::TmaStore) && stmt.as<Call>()->by_hand;

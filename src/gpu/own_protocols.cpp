@@ -83,8 +83,9 @@ void fit_instructions(Launch& kernel, const Context& context) {
 
   kernel.body =
       rewrite(kernel.body, context.top, [&](const Stmt& stmt, const Place& place) -> Replacement {
-        if (gpu.sm < 90 && is_any(stmt, {BarrierExpect, BarrierAddBytes, RemoteArrive, RemoteLoad,
-                                         RemoteStore, ClusterArrive, ClusterWait, StoreMatrix})) {
+        if (gpu.sm < 90 &&
+            is_any(stmt, {BarrierExpect, BarrierAddBytes, RemoteArrive, RemoteLoad, RemoteStore,
+                          RemoteSend, ClusterArrive, ClusterWait, StoreMatrix})) {
           refuse(format("`{}`", info(stmt.as<Call>()->intrinsic).name), stmt.loc());
         }
         const bool is_idle =

@@ -72,10 +72,7 @@ class Planner {
     const auto earlier = plans_.find(storage(gemm.c.buffer()));
     const GemmPlan* given = earlier == plans_.end() ? nullptr : &earlier->second;
     const std::optional<GemmPlan> wgmma = plan_wgmma(gemm, place, given);
-    gemm.plan =
-        wgmma ? *wgmma
-              : (given != nullptr ? *given : split_for_mma(gemm, place.threads.count / kWarpSize));
-    if (!wgmma) gemm.plan = {GemmPlan::Mma, gemm.plan.warps_m, gemm.plan.warps_n};
+    gemm.plan = wgmma ? *wgmma : plan_mma(gemm, *type, place, given);
     if (!wgmma && context_.gpu.is_hopper() && context_.options.wgmma) {
       context_.remark(
           loc,
@@ -119,7 +116,13 @@ class Planner {
         if (unawaited_.contains(sum) && touched.reads.contains(sum))
           block.push_back(make_call(Intrinsic::PinRegisters, {whole(sum).corner, 0}, stmt.loc()));
       }
+      const bool reads_result = !block.empty();
       block.push_back(stmt);
+      // Left to sink below the next gemm, these reads would need a second set of its registers.
+      for (const Buffer& total : storages({stmt})) {
+        if (reads_result && total->scope == Scope::Fragment && touched.writes.contains(total))
+          block.push_back(make_call(Intrinsic::PinRegisters, {whole(total).corner, 0}, stmt.loc()));
+      }
       return block;
     });
   }
@@ -182,6 +185,16 @@ class Planner {
     return best;
   }
 
+  GemmPlan plan_mma(const Gemm& gemm, Type type, const Place& place, const GemmPlan* given) const {
+    if (given != nullptr)
+      return {GemmPlan::Mma, given->warps_m, given->warps_n, 8, false, given->woven};
+    GemmPlan plan = split_for_mma(gemm, place.threads.count / kWarpSize);
+    plan.woven = type == tf32 && !gemm.transpose_b && !prefers_rows_ &&
+                 gemm.n() % (kWovenColumns * plan.warps_n) == 0 &&
+                 !pinned_.contains(storage(gemm.c.buffer()));
+    return plan;
+  }
+
   /// The panels in which wgmma could read `region`, `piece` elements of M or N at a time.
   std::optional<Panels> panels_to_read(const Region& region, bool mn_major, int64_t piece,
                                        const Facts& facts) const {
@@ -215,7 +228,7 @@ class Planner {
                           (is_fp8(a) && is_fp8(b));
     if (!context_.gpu.is_hopper() || !context_.options.wgmma || !has_form ||
         gemm.k() % k_step(a) != 0 || gemm.m() % 64 != 0 || gemm.n() % 8 != 0 ||
-        place.threads.begin % kWarpgroupSize != 0) {
+        place.threads.begin % kWarpgroupSize != 0 || (given != nullptr && given->woven)) {
       return std::nullopt;
     }
     // Every warpgroup reads its part of B for each 64 rows, so wide parts are the cheap ones.
@@ -324,7 +337,9 @@ class Planner {
     one.b = load(gemm.b, b_layout(gemm.n(), type, gemm.plan),
                  [&](const Expr& n, const Expr& k) { return gemm.b_at(k, n); });
     body.emplace_back(std::move(one), loc);
-    block.emplace_back(For{step, pieces(gemm.k(), depth), std::move(body), LoopKind::Unrolled},
+    // ptxas interleaves a woven gemm that is written out with the code around it, and spills.
+    block.emplace_back(For{step, pieces(gemm.k(), depth), std::move(body),
+                           gemm.plan.woven ? LoopKind::Rolled : LoopKind::Unrolled},
                        loc);
     return block;
   }

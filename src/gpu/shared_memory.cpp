@@ -44,7 +44,8 @@ class Lives {
     if (call == nullptr) return false;
     const Intrinsic kind = call->intrinsic;
     return kind == Intrinsic::Foreign || kind == Intrinsic::RemoteLoad ||
-           kind == Intrinsic::RemoteStore || (context_.by_hand && info(kind).async_proxy);
+           kind == Intrinsic::RemoteStore || kind == Intrinsic::RemoteSend ||
+           (context_.by_hand && info(kind).async_proxy);
   }
 
   void add(const Buffer& buffer) {

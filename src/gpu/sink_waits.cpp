@@ -15,6 +15,9 @@ class Sinker {
       if (gemm != nullptr && gemm->plan.unit == GemmPlan::Wgmma && !gemm->plan.promote &&
           !gemm->async) {
         issue(*gemm, stmt.loc());
+      } else if (gemm != nullptr && gemm->async) {
+        wait();
+        result_.emplace_back(keep_registers(*gemm), stmt.loc());
       } else if (is_release(stmt) && !pending_.empty()) {
         releases_.push_back(stmt);
       } else {
@@ -40,11 +43,15 @@ class Sinker {
     };
     if (std::ranges::any_of(pending_, disturbs)) wait();
     gemm.async = true;
-    // Otherwise ptxas starts it in new registers while the old ones are still being read, and
-    // spills.
-    gemm.in_place = !accumulators_.insert(storage(gemm.c.buffer())).second;
-    pending_.emplace_back(std::move(gemm), loc);
+    pending_.emplace_back(keep_registers(std::move(gemm)), loc);
     result_.push_back(pending_.back());
+  }
+
+  /// Otherwise ptxas starts it in new registers while the old ones are still being read, and
+  /// spills.
+  Gemm keep_registers(Gemm gemm) {
+    gemm.in_place = !accumulators_.insert(storage(gemm.c.buffer())).second;
+    return gemm;
   }
 
   bool can_overlap(const Stmt& stmt) const {

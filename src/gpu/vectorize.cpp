@@ -483,6 +483,13 @@ bool only_fills_shared(const Block& block) {
          !touched.reads.contains(*touched.writes.begin());
 }
 
+bool only_loads_registers(const Block& block) {
+  const Effects touched = effects(block);
+  return !contains<Call>(block) && std::ranges::none_of(touched.writes, &BufferNode::in_memory) &&
+         std::ranges::all_of(touched.reads,
+                             [](const Buffer& b) { return b->scope == Scope::Global; });
+}
+
 Block vectorize_in(const Block& block, Place place, bool may_copy_async, bool in_share,
                    const Context& context) {
   Block result;
@@ -497,8 +504,11 @@ Block vectorize_in(const Block& block, Place place, bool may_copy_async, bool in
   for (const Stmt& old : block) {
     const auto* share = in_share ? nullptr : old.as<Share>();
     const bool copies = share != nullptr && only_fills_shared(share->body);
-    // Copies that follow each other share one wait.
-    if (!copies || share->async || effects({old}).conflicts_with(effects(in_flight))) land();
+    // Copies that follow each other share one wait, and loads of registers need not wait for them.
+    const bool goes_ahead = copies ? !share->async
+                                   : old.as<Allocate>() != nullptr ||
+                                         (share != nullptr && only_loads_registers(share->body));
+    if (!goes_ahead || effects({old}).conflicts_with(effects(in_flight))) land();
     const Stmt stmt = map_blocks(old, [&](const Block& inner) {
       return inner.empty() ? inner
                            : vectorize_in(inner, place.inside(old, inner), may_copy_async || copies,

@@ -24,6 +24,7 @@ std::string_view describe(Form form) {
       "vector accesses",
       "vector atomics",
       "packed conversions",
+      "kept in 16 bits until it is read",
       "loaded ahead by a producer's TMA",
       "loaded ahead by a producer's threads",
       "loaded ahead in a rotated loop",

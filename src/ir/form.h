@@ -30,6 +30,7 @@ enum class Form : uint8_t {
   VectorAccess,
   VectorAtomic,
   PackedConversion,
+  NarrowedTile,
   // Loops and grids.
   ProducerByTma,
   ProducerByThreads,

@@ -51,6 +51,7 @@ enum class Intrinsic : uint8_t {
   RemoteArrive,   ///< @mbarrier, rank.
   RemoteLoad,     ///< @shared, rank -> value.
   RemoteStore,    ///< @shared, rank, value.
+  RemoteSend,     ///< @shared, rank, value, @mbarrier. A store that counts its 4 or 8 bytes there.
   ClusterArrive,  ///< #relaxed.
   ClusterWait,
   AwaitPrevious,  ///< Waits until the launch before this one has ended. `griddepcontrol.wait`.
@@ -70,6 +71,7 @@ enum class Intrinsic : uint8_t {
   TmaLoad,   ///< #map, @shared, @mbarrier, coordinates from the innermost. @shared is unswizzled.
   TmaStore,  ///< #map, @shared, coordinates.
   TmaMulticast,  ///< As `TmaLoad`, with a mask of ranks before the coordinates.
+  PrefetchMap,   ///< #map. Fetches it ahead of its first use.
   TmaCommit,
   TmaWaitRead,  ///< #groups whose sources may still be in use.
   TmaWait,      ///< #groups that may stay pending.

@@ -175,6 +175,7 @@ struct GemmPlan {
   int warps_n = 1;
   int n = 8;             ///< Of one instruction.
   bool promote = false;  ///< The products are summed apart, then added to the accumulator.
+  bool woven = false;    ///< Four instructions take a column each in turn: see `column_of`.
 };
 
 /// `c += op(a) * op(b)`, or `c = ...` if `clear`. Each region's matrix is its `axes(2)`.

@@ -53,6 +53,10 @@ void arrive(const Element& barrier, const Loc& loc) {
   instruct(Intrinsic::BarrierArrive, {barrier}, loc);
 }
 
+void arrive_expecting(const Element& barrier, const Expr& bytes, const Loc& loc) {
+  instruct(Intrinsic::BarrierExpect, {barrier, bytes}, loc);
+}
+
 void arrive_in_block(const Element& barrier, const Expr& rank, const Loc& loc) {
   instruct(Intrinsic::RemoteArrive, {barrier, rank}, loc);
 }
@@ -141,6 +145,11 @@ Expr load_from_block(const Element& element, const Expr& rank, const Loc& loc) {
 
 void copy_to_block(const Part& from, const Part& to, const Expr& rank, const Loc& loc) {
   builder(loc).copy_to_block(from.operand(), to.operand(), checked(rank, loc), {}, loc);
+}
+
+void send_to_block(const Element& element, const Expr& rank, const Expr& value,
+                   const Element& barrier, const Loc& loc) {
+  instruct(Intrinsic::RemoteSend, {element, rank, value, barrier}, loc);
 }
 
 void wait_for_previous_launch(const Loc& loc) { instruct(Intrinsic::AwaitPrevious, {}, loc); }

@@ -107,6 +107,17 @@ Expr Builder::instruct(Intrinsic intrinsic, std::vector<Expr> operands, const Lo
       intrinsic == RemoteLoad ? void(result = type) : void(operands[2] = cast(type, operands[2]));
       break;
     }
+    case RemoteSend: {
+      operands[0] = element_in(Scope::Shared, operands[0], loc);
+      const Type element = operands[0]->buffer->type;
+      const Type sent = element.lanes == 1 ? element.with_lanes(operands[2].type().lanes) : element;
+      if (sent.total_bits() != 32 && sent.total_bits() != 64)
+        throw CompileError(loc,
+                           format("a block is sent 32 or 64 bits at a time, not {}", sent.name()));
+      operands = {operands[0], cast(i32, as_index("a rank", operands[1], loc)),
+                  cast(sent, operands[2]), mbarrier(operands[3], loc)};
+      break;
+    }
     case LoadMatrix:
     case StoreMatrix:
       if (const int64_t count = operands[2].as_int().value_or(0);

@@ -33,7 +33,8 @@ void Builder::close_kernel(Block body) {
     k.body.emplace_back(If{k.thread == 0, std::exchange(barrier_setup_, {})}, k.loc);
     k.body.push_back(make_call(Intrinsic::SyncThreads, {}, k.loc));
     if (k.cluster_size() > 1) {
-      append(k.body, {make_call(Intrinsic::ClusterArrive, {0}, k.loc),
+      // The fence has released the barriers, and there is nothing else to release.
+      append(k.body, {make_call(Intrinsic::ClusterArrive, {1}, k.loc),
                       make_call(Intrinsic::ClusterWait, {}, k.loc)});
     }
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <algorithm>
+
 namespace tilewright {
 namespace {
 
@@ -147,6 +149,18 @@ std::vector<Expr> Layout::to_index(std::span<const Expr> coordinates,
 }
 
 Layout Layout::tidied() const { return {shape, tidy(threads), tidy(registers)}; }
+
+Layout Layout::with_runs_along(int axis) const {
+  Layout result = *this;
+  int64_t run = 1;
+  for (auto next = result.registers.begin();; run *= next++->extent) {
+    const auto found = std::find_if(next, result.registers.end(), [&](const Digit& digit) {
+      return digit.axis == axis && digit.stride == run;
+    });
+    if (found == result.registers.end()) return result.tidied();
+    std::rotate(next, found, found + 1);
+  }
+}
 
 Layout Layout::without(int axis) const {
   Layout result = *this;

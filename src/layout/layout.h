@@ -54,6 +54,8 @@ struct Layout {
 
   /// Without digits of extent 1, and with neighbours that continue each other joined.
   Layout tidied() const;
+  /// The same elements in each thread, with the neighbours along `axis` in its first registers.
+  Layout with_runs_along(int axis) const;
   /// What remains when `axis` is reduced: its threads become replicas.
   Layout without(int axis) const;
 

@@ -153,6 +153,7 @@ class RoleFinder {
 
 Block find_roles(const Block& body, const Context& context) {
   Block result = RoleFinder(context.top.thread).run(body, context.top.threads);
+  check_departures(result, context);
   walk(result, [&](const Stmt& stmt) {
     if (stmt.as<Role>() != nullptr) context.choose(stmt.loc(), Form::Role);
   });

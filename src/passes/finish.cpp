@@ -60,7 +60,7 @@ Block choose_unrolling(const Block& body) {
     if (is_short && (indexes_registers || loop.kind == LoopKind::Unrolled)) {
       loop.kind = LoopKind::Unrolled;
     } else if (loop.kind != LoopKind::Serial || calls(loop.body, Intrinsic::Wgmma) ||
-               calls(loop.body, Intrinsic::Mma)) {
+               calls(loop.body, Intrinsic::Mma) || calls(loop.body, Intrinsic::TmaLoad)) {
       loop.kind = LoopKind::Rolled;
     }
     return Block{{std::move(loop), stmt.loc()}};

@@ -66,7 +66,8 @@ class Adopter {
       return loop != nullptr ? is_observable(*loop, place.thread)
                              : is_call(stmt, Intrinsic::Foreign);
     };
-    std::optional<Expr> accumulated;
+    std::optional<Expr> written;
+    std::optional<Expr> read;
     for (const Access& access : accesses({stmt})) {
       const auto map = maps_.find(storage(access.buffer()));
       if (map == maps_.end() || place.in_parallel) continue;
@@ -75,14 +76,17 @@ class Adopter {
         continue;
       }
       pinned_[map->first] = *map->second->layout;
-      if (access.writes && !accumulated) accumulated = access.element;
+      if (auto& first = access.writes ? written : read; !first) first = access.element;
     }
     if (loop == nullptr) return std::nullopt;
 
     Parallel placed = *loop;
-    if (!placed.given && accumulated && iterations_may_meet(*loop)) {
+    const bool sums_in_registers = std::ranges::any_of(
+        effects(loop->body).writes, [](const Buffer& b) { return b->scope == Scope::Fragment; });
+    const std::optional<Expr>& leader = written || !sums_in_registers ? written : read;
+    if (!placed.given && leader && iterations_may_meet(*loop)) {
       placed.given = std::make_shared<ThreadMap>(
-          holders_of(*loop, *accumulated, pinned_.at(storage((*accumulated)->buffer))));
+          holders_of(*loop, *leader, pinned_.at(storage((*leader)->buffer))));
     }
     if (!placed.given) return std::nullopt;
     if (suits(*placed.given, place.threads)) {

@@ -178,7 +178,7 @@ class Inserter {
     walk(kernel_.body, [&](const Stmt& stmt) {
       if (const auto* role = stmt.as<Role>())
         roles.emplace_back(Origin{role->threads, may_wait(role->body)}, effects(role->body));
-      if (is_call(stmt, Intrinsic::RemoteStore))
+      if (is_call(stmt, Intrinsic::RemoteStore) || is_call(stmt, Intrinsic::RemoteSend))
         handed_over_.insert(storage(stmt.as<Call>()->args[0]->buffer));
     });
     for (const auto& [reader, its] : roles) {
@@ -236,7 +236,8 @@ class Inserter {
     Touch touch{owner, {}, access.writes, access.atomic, collective};
     const auto* call = access.element->op == Op::Address ? stmt.as<Call>() : nullptr;
     touch.by_async_proxy = call != nullptr && info(call->intrinsic).async_proxy;
-    if (call != nullptr && call->by_hand) touch.is_own_load = std::exchange(touch.writes, false);
+    if (call != nullptr && (call->by_hand || call->intrinsic == Intrinsic::RemoteSend))
+      touch.is_own_load = std::exchange(touch.writes, false);
     if (call != nullptr && call->intrinsic == Intrinsic::Wgmma)
       touch.ends_with = Intrinsic::WgmmaWait;
     if (call != nullptr && call->intrinsic == Intrinsic::CopyAsync)

@@ -7,6 +7,13 @@
 namespace tilewright {
 namespace {
 
+/// It takes dozens of instructions, which the CUDA compiler would repeat for each use in a branch.
+bool is_long_division(const Expr& e) {
+  return (e->op == Op::FloorDiv || e->op == Op::FloorMod || e->op == Op::TruncDiv ||
+          e->op == Op::TruncMod) &&
+         e->args[1]->op != Op::Const;
+}
+
 class BlockSimplifier {
  public:
   Block run(const Block& block, Place here) {
@@ -42,7 +49,7 @@ class BlockSimplifier {
       const Expr& value = let->value;
       const bool is_algebra =
           !value->has_load && is_small(value) && !any_node(value, [](const Expr& e) {
-            return e.type().is_float() || e->op == Op::Address;
+            return e.type().is_float() || e->op == Op::Address || is_long_division(e);
           });
       values_.erase(let->var.get());
       if (value->op > Op::Var && (let->opaque || !is_algebra)) return false;

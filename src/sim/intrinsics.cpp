@@ -102,6 +102,7 @@ void Translator::run(const Call& call) {
     case BarrierWait: return mbarrier(call);
     case RemoteArrive:
     case RemoteLoad:
+    case RemoteSend:
     case RemoteStore: return remote(call);
     case ClusterArrive: return emit(arrive_in_cluster);
     case ClusterWait: return emit(wait_in_cluster);
@@ -148,6 +149,7 @@ void Translator::run(const Call& call) {
     // Launches run one after another, and there is no cache.
     case AllowNext:
     case Prefetch:
+    case PrefetchMap:
     case PinRegisters: return;
     case Assume:
     case CopiesLanded:
@@ -244,6 +246,16 @@ void Translator::remote(const Call& call) {
   if (call.intrinsic == Intrinsic::RemoteArrive) {
     return emit([rank, barrier = pointer(call.args[0], 64), none = evaluate(0)](Warp& warp) {
       visit_each(warp, rank, [&] { arrive_at_mbarrier(warp, barrier, none, true); });
+    });
+  }
+  if (call.intrinsic == Intrinsic::RemoteSend) {
+    const int bits = call.args[2].type().total_bits();
+    return emit([rank, to = access(call.args[0], bits), value = evaluate(call.args[2]),
+                 barrier = pointer(call.args[3], 64)](Warp& warp) {
+      visit_each(warp, rank, [&] {
+        store(warp, to, &warp[value]);
+        count_stored_bytes(warp, barrier, to.bits / 8);
+      });
     });
   }
   const Type type = call.args[0]->buffer->type;

@@ -143,26 +143,45 @@ Register find_mbarriers(const Warp& warp, const Access& barrier) {
   return addresses;
 }
 
-void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives) {
+namespace {
+
+/// Visits each mbarrier that active lanes name, with those lanes.
+void for_each_named(Warp& warp, const Access& barrier, FunctionRef<void(Mbarrier&, Mask)> visit) {
   const Register addresses = find_mbarriers(warp, barrier);
-  warp.require_defined(bytes, "a byte count");
   for (Mask left = warp.active; left != 0;) {
     const uint32_t address = addresses.lanes[first_lane(left)];
     Mask alike = 0;
     for_each_lane(left,
                   [&](int lane) { alike |= addresses.lanes[lane] == address ? 1U << lane : 0; });
     left &= ~alike;
-    Mbarrier& one = warp.addressed->mbarriers[address];
-    if (arrives) {
-      record(arrivals(one, one.phase), stamp(warp, Unit::Thread, alike));
-      warp.addressed == &warp.block
-          ? release(warp, alike, one.gathering)
-          : subscribe(one.gathering, warp.addressed->number, publish(warp));
-    }
-    for_each_lane(alike,
-                  [&](int lane) { signal(warp, one, arrives ? 1 : 0, warp.integer(bytes, lane)); });
+    visit(warp.addressed->mbarriers[address], alike);
   }
   ++warp.grid.changes;
+}
+
+void order_before_phase(Warp& warp, Mask lanes, Mbarrier& barrier) {
+  record(arrivals(barrier, barrier.phase), stamp(warp, Unit::Thread, lanes));
+  warp.addressed == &warp.block
+      ? release(warp, lanes, barrier.gathering)
+      : subscribe(barrier.gathering, warp.addressed->number, publish(warp));
+}
+
+}  // namespace
+
+void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives) {
+  warp.require_defined(bytes, "a byte count");
+  for_each_named(warp, barrier, [&](Mbarrier& one, Mask lanes) {
+    if (arrives) order_before_phase(warp, lanes, one);
+    for_each_lane(lanes,
+                  [&](int lane) { signal(warp, one, arrives ? 1 : 0, warp.integer(bytes, lane)); });
+  });
+}
+
+void count_stored_bytes(Warp& warp, const Access& barrier, int bytes) {
+  for_each_named(warp, barrier, [&](Mbarrier& one, Mask lanes) {
+    order_before_phase(warp, lanes, one);
+    for_each_lane(lanes, [&](int /*lane*/) { signal(warp, one, 0, -bytes); });
+  });
 }
 
 void expect_arrival(Warp& warp, Mbarrier& barrier) { signal(warp, barrier, -1, 0); }

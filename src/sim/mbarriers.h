@@ -17,6 +17,8 @@ Register find_mbarriers(const Warp& warp, const Access& barrier);
 
 /// Each active lane expects `bytes` more, and then arrives if `arrives`.
 void arrive_at_mbarrier(Warp& warp, const Access& barrier, Value bytes, bool arrives);
+/// Each active lane has stored `bytes`, which whoever awaits the phase will see.
+void count_stored_bytes(Warp& warp, const Access& barrier, int bytes);
 /// The current phase needs one arrival more.
 void expect_arrival(Warp& warp, Mbarrier& barrier);
 /// One arrival on behalf of asynchronous work.

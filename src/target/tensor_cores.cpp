@@ -3,32 +3,54 @@
 #include "support/integers.h"
 
 namespace tilewright {
+namespace {
+
+/// The strides along K of a quad's threads, and of the two halves of an instruction.
+std::pair<int64_t, int64_t> k_strides(Type type, const GemmPlan& plan) {
+  const int64_t word = 32 / type.bits;
+  if (plan.woven && word == 1) return {2, 1};
+  return {word, 4 * word};
+}
+
+int64_t weave(const GemmPlan& plan) { return plan.woven ? kWovenColumns / 8 : 1; }
+
+}  // namespace
+
+Expr column_of(const Expr& instruction, const GemmPlan& plan) {
+  return instruction / weave(plan) * (8 * weave(plan)) + instruction % weave(plan);
+}
 
 Layout accumulator_layout(int64_t m, int64_t n, const GemmPlan& plan) {
   const int64_t rows = int64_t{16} * plan.warps_m;
   const int64_t across = pieces(n, int64_t{8} * plan.warps_n);
-  return Layout{{m, n},
-                {{4, 1, 2}, {8, 0, 1}, {plan.warps_m, 0, 16}, {plan.warps_n, 1, 8 * across}},
-                {{2, 1, 1}, {2, 0, 8}, {across, 1, 8}, {pieces(m, rows), 0, rows}}}
+  const int64_t w = weave(plan);
+  return Layout{
+      {m, n},
+      {{4, 1, 2 * w}, {8, 0, 1}, {plan.warps_m, 0, 16}, {plan.warps_n, 1, 8 * across}},
+      {{2, 1, w}, {2, 0, 8}, {w, 1, 1}, {across / w, 1, 8 * w}, {pieces(m, rows), 0, rows}}}
       .tidied();
 }
 
 Layout a_layout(int64_t m, int64_t k, Type type, const GemmPlan& plan) {
   const int64_t rows = int64_t{16} * plan.warps_m;
-  const int64_t word = 32 / type.bits;
-  return Layout{
-      {m, k},
-      {{4, 1, word}, {8, 0, 1}, {plan.warps_m, 0, 16}, {plan.warps_n}},
-      {{word, 1, 1}, {2, 0, 8}, {k / (4 * word), 1, 4 * word}, {pieces(m, rows), 0, rows}}}
+  const auto [by_thread, by_half] = k_strides(type, plan);
+  return Layout{{m, k},
+                {{4, 1, by_thread}, {8, 0, 1}, {plan.warps_m, 0, 16}, {plan.warps_n}},
+                {{32 / type.bits, 1, 1},
+                 {2, 0, 8},
+                 {2, 1, by_half},
+                 {k / k_step(type), 1, k_step(type)},
+                 {pieces(m, rows), 0, rows}}}
       .tidied();
 }
 
 Layout b_layout(int64_t n, Type type, const GemmPlan& plan) {
-  const int64_t word = 32 / type.bits;
   const int64_t across = pieces(n, int64_t{8} * plan.warps_n);
+  const int64_t w = weave(plan);
+  const auto [by_thread, by_half] = k_strides(type, plan);
   return Layout{{n, k_step(type)},
-                {{4, 1, word}, {8, 0, 1}, {plan.warps_m}, {plan.warps_n, 0, 8 * across}},
-                {{word, 1, 1}, {2, 1, 4 * word}, {across, 0, 8}}}
+                {{4, 1, by_thread}, {8, 0, w}, {plan.warps_m}, {plan.warps_n, 0, 8 * across}},
+                {{32 / type.bits, 1, 1}, {2, 1, by_half}, {w, 0, 1}, {across / w, 0, 8 * w}}}
       .tidied();
 }
 

@@ -66,6 +66,12 @@ def test_types_and_operand_orders(dtype, accumulator, transposed):
     check_matmul((64, 128, 192), (64, 64, 64), dtype, accumulator, transposed=transposed)
 
 
+@pytest.mark.parametrize("tile", [(32, 128, 24), (128, 128, 32), (20, 96, 12)], ids=str)
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_float32_with_rows_of_b_contiguous(tile, transpose_a):
+    check_matmul((100, 200, 72), tile, torch.float32, transposed=(transpose_a, False))
+
+
 @pytest.mark.parametrize(
     ("dtype", "accumulator"),
     [(torch.float16,) * 2, (torch.float8_e5m2, torch.float32), (torch.float64,) * 2],

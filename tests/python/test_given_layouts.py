@@ -105,3 +105,19 @@ def test_a_layout_must_have_the_size_of_its_loop():
             layout = T.Fragment(32, forward_thread_fn=lambda i: i)
             for i, j in T.Parallel(8, 8, loop_layout=layout):  # <-
                 Y[i, j] = 0
+
+
+def test_a_sum_follows_the_layout_of_its_terms():
+    x = small(16, 64)
+
+    @run(x, torch.zeros(16, 8), threads=128)
+    def result(X, Y):
+        tile, sums = T.alloc_fragment((16, 64), "float32"), T.alloc_fragment((16, 8), "float32")
+        T.annotate_layout({tile: T.Fragment((16, 64), lambda i, j: (i * 8 + j // 8, j % 8))})
+        T.copy(X, tile)
+        T.clear(sums)
+        for i, j in T.Parallel(16, 64):
+            sums[i, j // 8] += tile[i, j]
+        T.copy(sums, Y)
+
+    assert_equal(result, x.view(16, 8, 8).sum(2))

@@ -7,7 +7,7 @@ import torch
 
 import tilewright
 import tilewright.language as T
-from harness import assert_equal, run, small, zeros
+from harness import assert_equal, fails, run, small, zeros
 
 pytestmark = pytest.mark.usefixtures("target")
 
@@ -178,3 +178,24 @@ def test_printing(target, capfd):
     printed = capfd.readouterr().out
     assert printed.count("141") == 1 and printed.count("tile") == 2
     assert printed.count("region") == 1 and "region A 1 42" in printed
+
+
+@pytest.mark.parametrize("how", ["inner branch", "inner loop", "earlier trip"])
+def test_a_tile_operation_that_some_of_its_threads_have_left_is_refused(how):
+    with fails("may have left"):
+
+        @run(torch.ones(256), torch.zeros(256), threads=128)
+        def result(X, Y):
+            t = T.get_thread_binding()
+            for trip in T.serial(2):
+                if how == "inner branch" and X[0] > 0:
+                    if t >= 64:
+                        T.thread_return()
+                if how == "inner loop":
+                    for k in T.serial(3):
+                        if t == k:
+                            T.thread_return()
+                for i in T.Parallel(128):  # <-
+                    Y[trip * 128 + i] = X[i]
+                if how == "earlier trip" and t >= 64:
+                    T.loop_break()

@@ -265,8 +265,14 @@ def cluster_load(element: Any, cta_id: Any) -> Any:
     return instruct(Intrinsic.REMOTE_LOAD, first_element(element), cta_id)
 
 
-def cluster_store(element: Any, cta_id: Any, value: Any) -> None:
-    instruct(Intrinsic.REMOTE_STORE, first_element(element), cta_id, value)
+def cluster_store(element: Any, cta_id: Any, value: Any, barrier: Any = None) -> None:
+    """With a barrier, the store only starts, and counts its 4 or 8 bytes at that block's."""
+    if barrier is None:
+        instruct(Intrinsic.REMOTE_STORE, first_element(element), cta_id, value)
+    else:
+        instruct(
+            Intrinsic.REMOTE_SEND, first_element(element), cta_id, value, first_element(barrier)
+        )
 
 
 def copy_cluster(
