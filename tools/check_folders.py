@@ -24,7 +24,8 @@ MAY_INCLUDE = {
     # the compiler: it sees neither `layout`, `target` nor `gpu`.
     "sim": {"support", "expr", "ir", "runtime"},
     "driver": IR | {"lang", "target", "passes", "gpu", "runtime", "cuda", "sim"},
-    "bindings": IR | {"lang", "runtime", "driver"},
+    "ops": {"support", "expr", "lang", "target", "runtime", "driver"},
+    "bindings": IR | {"lang", "runtime", "driver", "ops"},
 }
 PUBLIC_HEADERS = {
     "error.h": "support",
@@ -36,7 +37,12 @@ PUBLIC_HEADERS = {
     "device.h": "runtime",
     "launch.h": "runtime",
     "compile.h": "driver",
+    "ops.h": "ops",
 }
+# Operators are written in the public language, with no kernel text of their own.
+FOREIGN_CODE = re.compile(
+    r'\b(asm|import_source|pointer_to|Intrinsic)\b|#include "lang/|[^.:\w ]\s*call\('
+)
 
 
 def folder_of(path: Path) -> str | None:
@@ -52,6 +58,8 @@ def include_faults(path: Path) -> Iterator[str]:
         yield f"{path}: belongs to no folder listed in {Path(__file__).name}"
         return
     for number, line in enumerate((ROOT / path).read_text().splitlines(), 1):
+        if owner == "ops" and FOREIGN_CODE.search(line):
+            yield f"{path}:{number}: an operator may use only the tile language"
         if match := re.match(r'#include (?:"|<(?=tilewright/))(.*)[">]', line):
             included = folder_of(Path(match[1])) if "/" in match[1] else owner
             if included != owner and included not in MAY_INCLUDE[owner]:

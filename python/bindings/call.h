@@ -17,6 +17,7 @@ class Call final : public Caller {
 
   /// The argument is good while both `object` and this call live.
   Argument import(const Parameter& parameter, nb::handle object);
+  TensorView import_tensor(const Parameter& parameter, nb::handle object);
 
   /// Nothing if no tensor was imported.
   std::optional<DeviceId> device() const { return device_; }
@@ -29,7 +30,6 @@ class Call final : public Caller {
   void run_blocking(const std::function<void()>& work) override;
 
  private:
-  TensorView import_tensor(const Parameter& parameter, nb::handle object);
   dlpack::Tensor export_by_python(const Parameter& parameter, nb::handle object);
 
   struct Owned {

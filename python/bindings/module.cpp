@@ -52,4 +52,5 @@ NB_MODULE(_core, module) {
   bind_values(module);
   bind_builder(module);
   bind_launcher(module);
+  bind_operators(module);
 }

@@ -1,6 +1,6 @@
 """Tilewright compiles tile programs into GPU kernels, and checks them on a simulator."""
 
-from tilewright import language, layout, profiler, testing
+from tilewright import language, layout, ops, profiler, testing
 from tilewright._core import ArgumentError, CheckError, CompileError, Error
 from tilewright.autotuner import autotune
 from tilewright.compat import install_as_tilelang
@@ -27,6 +27,7 @@ __all__ = [
     "language",
     "layout",
     "next_power_of_2",
+    "ops",
     "profiler",
     "testing",
 ]

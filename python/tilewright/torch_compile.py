@@ -1,6 +1,6 @@
 """What `torch.compile` follows in place of a kernel object or a `jit` function.
 
-It traces the `call_` functions below, and runs the `_constant` ones for real while it does, once
+It traces the `call_` functions below, and runs the `constant` ones for real while it does, once
 for each graph. They take and give only literals, so our objects go to them by identity.
 """
 
@@ -51,13 +51,13 @@ def _find_frame_hook() -> Any:
 _frame_hook: Callable[[], Any] = _find_frame_hook
 
 
-def _constant(function: Function) -> Function:
+def constant(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-_constant(dtypes.find_dtype)
+constant(dtypes.find_dtype)
 
 
 def call_kernel(kernel: Any, arguments: Values) -> Any:
@@ -138,7 +138,7 @@ def _thaw(frozen: Values) -> Any:
     return made
 
 
-@_constant
+@constant
 def _kernel_operators(identity: int, count: int) -> str:
     kernel = _callables[identity]
     if count != (wanted := len(kernel.params) - len(kernel.out_idx)):
@@ -156,7 +156,7 @@ def _bind(function: Any, values: Values, names: tuple[str, ...]) -> Any:
         raise _core.ArgumentError(here().describe(str(mismatch))) from None
 
 
-@_constant
+@constant
 def _run_time_positions(identity: int, count: int, names: tuple[str, ...]) -> tuple[int, ...]:
     function = _callables[identity]
     given = _bind(function, tuple(range(count + len(names))), names).arguments
@@ -190,7 +190,7 @@ class _Outline:
         """Marks it as a tensor."""
 
 
-@_constant
+@constant
 def _resolve(identity: int, outline: Values, names: tuple[str, ...], sizes: Values) -> Values:
     """A size that is needed first; or a lazy function's kernel; or how to run an eager one."""
     function = _callables[identity]

@@ -1,0 +1,119 @@
+// The operator library, as its table describes it.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
+
+#include "call.h"
+#include "ops/library.h"
+#include "ops/product/schedule.h"
+#include "ops/quantize/quantize.h"
+#include "ops/table.h"
+#include "runtime/formula.h"
+#include "support/check.h"
+#include "support/integers.h"
+
+namespace tilewright::python {
+namespace {
+
+using ops::Operator;
+using Kind = Operator::Parameter::Kind;
+
+/// An operator that Python can call. Its errors have no line, which `tilewright.ops` adds.
+class BoundOperator {
+ public:
+  explicit BoundOperator(const Operator& entry)
+      : entry_(&entry), results_(entry.results, {"a result"}) {
+    for (const auto& parameter : entry.parameters)
+      names_.push_back(
+          {.name = std::string(parameter.name), .written = parameter.kind == Kind::UpdatedTensor});
+  }
+
+  int results() const { return entry_->results; }
+
+  nb::list parameters() const {
+    constexpr std::array kKinds{"tensor", "updated", "int", "float", "bool", "str", "dtype"};
+    nb::list all;
+    for (const auto& [name, kind, is_optional] : entry_->parameters)
+      all.append(nb::make_tuple(name, kKinds.at(kind), is_optional));
+    return all;
+  }
+
+  nb::object run(const nb::args& given) const {
+    TILE_CHECK(given.size() == names_.size());
+    Arena arena;
+    std::pmr::vector<Operator::Value> values(&arena);
+    values.reserve(given.size());
+    Call call(results_);
+    for (const nb::handle object : given) values.push_back(import(call, values.size(), object));
+    entry_->run(values, {call.stream(), &call, call.device()}, Loc::unknown());
+
+    if (entry_->results <= 1) return entry_->results == 1 ? call.output(0) : nb::none();
+    nb::list outputs;
+    for (int i = 0; i < entry_->results; ++i) outputs.append(call.output(i));
+    return nb::tuple(outputs);
+  }
+
+ private:
+  Operator::Value import(Call& call, size_t position, nb::handle object) const {
+    const Operator::Parameter& parameter = entry_->parameters[position];
+    if (parameter.is_optional && object.is_none()) return {};
+    const auto as = [&]<class T>(T value, nb::handle from,
+                                 std::string_view what) -> Operator::Value {
+      if (nb::try_cast(from, value)) return value;
+      throw ArgumentError(Loc::unknown(), format("{}: `{}` must be {}, but is {}", entry_->name,
+                                                 parameter.name, what, nb::repr(object).c_str()));
+    };
+    switch (parameter.kind) {
+      case Kind::Integer: return as(int64_t{}, object, "an integer");
+      case Kind::Real: return as(double{}, object, "a number");
+      case Kind::Flag: return as(bool{}, object, "True or False");
+      case Kind::Word: return as(std::string_view(), object, "a string");
+      case Kind::ElementType: return as(Type(), object, "a dtype");
+      default: return call.import_tensor(names_[position], object);
+    }
+  }
+
+  const Operator* entry_;
+  std::vector<Parameter> names_, results_;
+};
+
+std::vector<std::string> precompile(const std::function<void()>& calls) {
+  std::vector<std::string> lines;
+  const nb::gil_scoped_release unlocked;
+  for (const Remark& remark : ops::precompile(calls)) lines.push_back(remark.str());
+  return lines;
+}
+
+/// The type and the length of a row, for the codes and then for the scales.
+nb::tuple quantized_layout(int64_t columns, std::string_view format, std::optional<int64_t> group,
+                           std::string_view scale) {
+  const ops::Scheme scheme = ops::scheme_for(columns, format, {group, scale});
+  const int lanes = 8 / scheme.code.bits;
+  return nb::make_tuple(scheme.code.with_lanes(lanes), columns / lanes, scheme.scale,
+                        pieces(columns, scheme.group));
+}
+
+void force_schedule(const std::optional<std::array<int, 6>>& numbers) {
+  if (!numbers) return ops::force_schedule({});
+  const auto [rows, columns, split, residents, blocks, lead] = *numbers;
+  ops::force_schedule(ops::Schedule{{rows, columns, split, residents}, blocks, lead});
+}
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  nb::class_<BoundOperator>(module, "Operator")
+      .def_prop_ro("parameters", &BoundOperator::parameters)
+      .def_prop_ro("results", &BoundOperator::results)
+      .def("__call__", &BoundOperator::run);
+  const nb::dict table;
+  for (const Operator& entry : ops::operators()) table[nb::cast(entry.name)] = BoundOperator(entry);
+  module.attr("operators") = table;
+  module.def("set_library_folders", ops::set_library_folders);
+  module.def("quantized_layout", quantized_layout, nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
+  module.def("precompile", precompile);
+  module.def("forbid_compiling", forbid_compiling);
+  module.def("force_schedule", force_schedule, nb::arg().none());
+}
+
+}  // namespace tilewright::python

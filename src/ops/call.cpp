@@ -1,0 +1,200 @@
+#include "ops/call.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/signature.h"
+#include "support/check.h"
+
+namespace tilewright::ops {
+namespace {
+
+/// Kernels count rows and columns in 32 bits, and a tile may reach past the last.
+constexpr int64_t kLongestSide = INT32_MAX - (1 << 20);
+
+std::string one_of(const std::vector<std::string>& names) {
+  if (names.size() == 1) return names[0];
+  return format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
+}
+
+/// Copies four dimensions with any strides to a dense tensor.
+struct GatherRecipe {
+  static constexpr int kPerBlock = 1024;
+  Type from, to;
+
+  Kernel build() const {
+    KernelBuilder kernel("gather");
+    const Tensor source = kernel.input("source", from, {kernel.dynamic("span", i64)});
+    const Expr count = kernel.dynamic("count", i64);
+    const Tensor target = kernel.input("target", to, {count});
+    std::vector<std::pair<Expr, Expr>> axes;  // From the innermost.
+    while (axes.size() < Strided::kMostDimensions) {
+      const Expr extent = kernel.scalar(format("extent_{}", axes.size()), i32);
+      axes.emplace_back(extent, kernel.scalar(format("stride_{}", axes.size()), i64));
+    }
+    for (const Expr& block : grid({cast(i32, ceil_div(count, kPerBlock))}, {.threads = 256})) {
+      for (const Expr& i : parallel(kPerBlock)) {
+        const Expr position = cast(i64, block) * kPerBlock + i;
+        Expr rest = position;
+        Expr offset = 0;
+        for (const auto& [extent, stride] : axes) {
+          offset = offset + trunc_mod(rest, extent) * stride;
+          rest = let("rest", trunc_div(rest, extent));
+        }
+        target(position) = source(offset);
+      }
+    }
+    return kernel.finish();
+  }
+  bool operator==(const GatherRecipe&) const = default;
+};
+
+}  // namespace
+
+Shape with_columns(const TensorView& tensor, int64_t columns) {
+  Shape shape(tensor.shape.begin(), tensor.shape.end());
+  shape.back() = columns;
+  return shape;
+}
+
+Strided as_matrix(const Array& array) { return *join_rows(array); }
+
+Call::Call(std::string_view name, const TensorView& first, const LaunchOptions& options,
+           const Loc& loc, Runs runs)
+    : Checker(name, loc),
+      device_(first.device),
+      options_(options),
+      machine_(Machine::of(device_)),
+      rehearsal_(runs == Always ? nullptr : Rehearsal::current()) {
+  if (machine_.kind != device_.kind && !is_rehearsal())
+    refuse(format("the tensors are on {}, but TILEWRIGHT_TARGET is {}", device_.str(),
+                  machine_.target));
+}
+
+void Checker::refuse(std::string_view problem) const {
+  throw ArgumentError(loc_, format("{}: {}", name_, problem));
+}
+
+size_t Checker::choose(std::string_view name, std::string_view given,
+                       std::initializer_list<std::string_view> choices) const {
+  const auto* found = std::ranges::find(choices, given);
+  if (found != choices.end()) return found - choices.begin();
+  std::vector<std::string> quoted;
+  for (const std::string_view choice : choices) quoted.push_back(format("\"{}\"", choice));
+  refuse(format("`{}` must be {}, but is \"{}\"", name, one_of(quoted), given));
+}
+
+void Checker::expect_type(std::string_view name, Type given, std::span<const Type> types) const {
+  if (std::ranges::find(types, given) != types.end()) return;
+  std::vector<std::string> names;
+  for (const Type type : types) names.push_back(type.name());
+  refuse(format("`{}` must be {}, but is {}", name, one_of(names), given.name()));
+}
+
+void Checker::expect_shape(std::string_view name, const TensorView& tensor, const Shape& shape,
+                           std::string_view reason) const {
+  if (std::ranges::equal(tensor.shape, shape)) return;
+  refuse(format("`{}` must have shape ({}){}{}, but has ({})", name, fmt::join(shape, ", "),
+                reason.empty() ? "" : ", ", reason, fmt::join(tensor.shape, ", ")));
+}
+
+void Checker::expect_not_negative(std::string_view name, double value) const {
+  if (!(value >= 0)) refuse(format("`{}` must be zero or more, but is {}", name, value));
+}
+
+Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
+  expect_type(name, tensor.type, types);
+  if (tensor.device != device_)
+    refuse(
+        format("`{}` is on {}, but the call is on {}", name, tensor.device.str(), device_.str()));
+  if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 0)
+    refuse(format("`{}` must have dimensions, none of them negative", name));
+  const std::optional<Strided> joined = join_rows(tensor);
+  if (!joined || std::ranges::min(joined->strides) < 0)
+    refuse(format("`{}` has negative or too irregular strides: make it contiguous", name));
+  int64_t count = 1;
+  for (size_t d = 0; d + 1 < joined->rank; ++d) count *= joined->shape[d];
+  if (std::max(count, tensor.shape.back()) > kLongestSide)
+    refuse(format("`{}` has more than {} rows or columns", name, kLongestSide));
+  if (joined->rank == 2) return *joined;
+  const Strided dense = workspace(tensor.type, count, tensor.shape.back());
+  gather(*joined, dense);
+  return dense;
+}
+
+Strided Call::rows(const Strided& matrix) {
+  if (matrix.is_empty() || (matrix.strides[1] == 1 && matrix.strides[0] >= matrix.columns()))
+    return matrix;
+  const Strided dense = workspace(matrix.type, matrix.rows(), matrix.columns());
+  gather(matrix, dense);
+  return dense;
+}
+
+Strided Call::rows(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
+  return rows(matrix(name, tensor, types));
+}
+
+Strided Call::vector(std::string_view name, const MaybeTensor& tensor, int64_t length) {
+  if (!tensor) return {};
+  expect_shape(name, *tensor, {length});
+  return rows(name, *tensor, kFloats).flat();
+}
+
+void* Call::allocate(int position, Type type, std::span<const int64_t> shape,
+                     Handle& memory) const {
+  if (options_.caller != nullptr) return options_.caller->allocate(position, type, shape);
+  memory = Device::get(device_).allocate_scratch(bytes_of(type, shape), options_.stream);
+  return memory.get();
+}
+
+Array Call::output(Type type, Shape shape) {
+  Array array{.type = type, .shape = std::move(shape), .device = device_};
+  array.data = allocate(outputs_++, type, array.shape, array.memory);
+  if (type.bits == 4) array.type = type.with_lanes(2), array.shape.back() /= 2;
+  if (is_rehearsal()) clear(as_matrix(array));
+  return array;
+}
+
+Strided Call::workspace(Type type, int64_t rows, int64_t columns) {
+  Handle memory;
+  const std::array bytes{rows * columns * type.bytes()};
+  void* data = allocate(Caller::kWorkspace, u8, bytes, memory);
+  if (memory) workspaces_.push_back(std::move(memory));
+  return dense_matrix(data, type, device_, rows, columns);
+}
+
+void Call::gather(const Strided& from, const Strided& to) {
+  if (to.is_empty()) return;
+  std::array<int64_t, Strided::kMostDimensions> extents{1, 1, 1, 1};
+  std::array<int64_t, Strided::kMostDimensions> strides{};
+  Strided source{from.data, from.type, from.device, 1, {1}, {1}};
+  for (size_t d = 0; d < from.rank; ++d) {
+    extents[d] = from.shape[from.rank - 1 - d];
+    strides[d] = from.strides[from.rank - 1 - d];
+    source.shape[0] += (extents[d] - 1) * strides[d];
+  }
+  launch(GatherRecipe{from.type, to.type},
+         {source, to.flat(), extents[0], strides[0], extents[1], strides[1], extents[2], strides[2],
+          extents[3], strides[3]});
+}
+
+void Call::clear(const Strided& dense) const {
+  Device::get(device_).clear(dense.data, bytes_of(dense.type, dense.view().shape), options_.stream);
+}
+
+void Call::copy(const Strided& from, const Strided& to) const {
+  Device::get(device_).copy(to.data, from.data, bytes_of(to.type, to.view().shape),
+                            options_.stream);
+}
+
+void Call::run(LazyKernel& kernel, std::span<const Operand> operands) {
+  if (is_rehearsal()) return rehearsal_->note(kernel, operands);
+  Arena arena;
+  std::pmr::vector<Argument> arguments(&arena);
+  arguments.reserve(operands.size());
+  for (const Operand& operand : operands) arguments.push_back(to_argument(operand));
+  kernel.get(options_.caller).launch(arguments, options_);
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,81 @@
+// One call of an operator: it checks the arguments, allocates, and launches.
+#pragma once
+
+#include "ops/library.h"
+#include "tilewright/ops.h"
+
+namespace tilewright::ops {
+
+using Shape = std::vector<int64_t>;
+
+inline constexpr std::array kFloats{bf16, f16, f32};
+
+/// The shape of `tensor`, with another last extent.
+Shape with_columns(const TensorView& tensor, int64_t columns);
+Strided as_matrix(const Array& array);
+
+/// Refuses arguments in an operator's name.
+class Checker {
+ public:
+  Checker(std::string_view name, Loc loc) : name_(name), loc_(std::move(loc)) {}
+
+  [[noreturn]] void refuse(std::string_view problem) const;
+  /// The position of `given` among the choices.
+  size_t choose(std::string_view name, std::string_view given,
+                std::initializer_list<std::string_view> choices) const;
+  void expect_type(std::string_view name, Type given, std::span<const Type> types) const;
+  void expect_shape(std::string_view name, const TensorView& tensor, const Shape& shape,
+                    std::string_view reason = "") const;
+  void expect_not_negative(std::string_view name, double value) const;
+
+ private:
+  std::string_view name_;
+  Loc loc_;
+};
+
+class Call : public Checker {
+ public:
+  enum Runs : uint8_t { UnlessRehearsed, Always };
+
+  /// The call runs where `first` is.
+  Call(std::string_view name, const TensorView& first, const LaunchOptions& options, const Loc& loc,
+       Runs runs = UnlessRehearsed);
+
+  const Machine& machine() const { return machine_; }
+  /// In a rehearsal, an operator launches the kernels for every number of rows.
+  bool is_rehearsal() const { return rehearsal_ != nullptr; }
+
+  /// The tensor as a matrix, with any strides. It is copied if it has no such form.
+  Strided matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types);
+  /// The same with neighbours in a row adjacent, and rows apart.
+  Strided rows(std::string_view name, const TensorView& tensor, std::span<const Type> types);
+  Strided rows(const Strided& matrix);
+  /// As one row of floats.
+  Strided vector(std::string_view name, const MaybeTensor& tensor, int64_t length);
+
+  Array output(Type type, Shape shape);
+  Strided workspace(Type type, int64_t rows, int64_t columns);
+  /// Into a dense matrix of as many elements, with a cast.
+  void gather(const Strided& from, const Strided& to);
+  void clear(const Strided& dense) const;
+  /// It starts only when all earlier work on the stream has ended, and ends before any later.
+  void copy(const Strided& from, const Strided& to) const;
+
+  template <class Recipe>
+  void launch(const Recipe& recipe, std::initializer_list<Operand> operands) {
+    run(kernel_for(recipe, machine_), operands);
+  }
+
+ private:
+  void run(LazyKernel& kernel, std::span<const Operand> operands);
+  void* allocate(int position, Type type, std::span<const int64_t> shape, Handle& memory) const;
+
+  DeviceId device_;
+  const LaunchOptions& options_;
+  const Machine& machine_;
+  Rehearsal* rehearsal_;
+  int outputs_ = 0;
+  std::vector<Handle> workspaces_;
+};
+
+}  // namespace tilewright::ops

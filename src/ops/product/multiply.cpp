@@ -1,0 +1,61 @@
+#include "ops/product/multiply.h"
+
+#include <algorithm>
+
+#include "ops/product/schedule.h"
+
+namespace tilewright::ops {
+namespace {
+
+constexpr int kFewRows = 32;
+
+bool suits_tma(const Strided& matrix) {
+  return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
+         matrix.strides[0] * matrix.type.bytes() % 16 == 0;
+}
+
+}  // namespace
+
+Array Multiplication::add_result(Call& call, const TensorView& like, const MaybeTensor& given_bias,
+                                 std::string_view activation, Type type) {
+  const Shape shape = with_columns(like, columns());
+  call.expect_type("out_dtype", type, kFloats);
+  product.out = type;
+  if (!activation.empty()) {
+    product.activation = static_cast<Activation>(
+        1 + call.choose("activation", activation, {"relu", "gelu", "gelu_tanh", "silu"}));
+  }
+  product.has_bias_rows = given_bias && given_bias->shape.size() > 1;
+  if (product.has_bias_rows) {
+    call.expect_shape("bias", *given_bias, shape, "or be one row of that");
+    bias = call.rows("bias", *given_bias, kFloats);
+  } else {
+    bias = call.vector("bias", given_bias, columns());
+  }
+  product.bias = bias.maybe_type();
+  return call.output(type, shape);
+}
+
+bool Multiplication::suits_ring(const Machine& machine) const {
+  return machine.gpu.is_hopper() && product.operand.bits <= 16 && a.columns() > 0 && suits_tma(a) &&
+         suits_tma(b);
+}
+
+void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_t most) const {
+  const Strided out = as_matrix(result);
+  if (out.is_empty()) return;
+  const auto launch = [&](const auto& recipe, auto... more) {
+    call.launch(recipe, {a, b, out, bias, a_scales.flat(), a_scales.strides[0], a_scales.strides[1],
+                         b_scales.flat(), b_scales.strides[0], b_scales.strides[1], more...});
+  };
+  const auto launch_for = [&](int64_t rows) {
+    if (!suits_ring(call.machine())) return launch(PlainRecipe{product, rows <= kFewRows});
+    const auto [tiling, blocks, lead] =
+        choose_schedule(product, {rows, columns(), a.columns()}, call.machine().processors);
+    launch(RingRecipe{product, tiling}, least_amax, blocks, lead);
+  };
+  if (!call.is_rehearsal()) return launch_for(a.rows());
+  for (const int64_t rows : telling_row_counts()) launch_for(std::clamp(rows, fewest, most));
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,61 @@
+// What the roles of Hopper's kernel share.
+//
+// A block takes tiles of the output in rounds, and goes through its part of K in steps. Each step
+// is one turn of a ring, whose slots the producer and the feeders fill and the consumers empty.
+#pragma once
+
+#include "ops/product/tiling.h"
+#include "tilewright/expert.h"
+
+namespace tilewright::ops {
+
+struct Corner {
+  Expr top, left;
+};
+
+/// A turn that a thread counts as a slot and a lap, so that the ring's calls need no division.
+class Turn {
+ public:
+  explicit Turn(int stages) : stages_(stages), slot_(var("slot", i32)), lap_(var("lap", i32)) {}
+
+  Expr now() const {
+    const Expr slot = let("slot", slot_);
+    assume(slot >= 0 && slot < stages_);
+    return let("lap", lap_) * stages_ + slot;
+  }
+  void advance() const {
+    lap_ += cast(i32, slot_ == stages_ - 1);
+    slot_ = select(slot_ == stages_ - 1, 0, slot_ + 1);
+  }
+
+ private:
+  int stages_;
+  Element slot_, lap_;
+};
+
+struct RingBlock : RingRecipe {
+  RingBlock(const RingRecipe& recipe, const Operands& operands, const std::array<Expr, 2>& block,
+            const Expr& blocks);
+
+  Corner corner(const Expr& round) const;
+  Expr turn(const Expr& round, const Expr& step) const { return round * steps + step; }
+  /// One lane commits for its warp.
+  void commit(const Expr& turn) const;
+
+  const Operands& o;
+  std::array<Expr, 2> index;  ///< Of the cluster.
+  Expr blocks, rank;
+  Expr down, across;  ///< Tiles.
+  Expr rounds, first_step, steps;
+  Tile a_tiles, b_tiles, a_scales, b_scales;
+  Ring ring;
+};
+
+/// One warp, which loads the operands by TMA.
+void produce(const RingBlock& block, const Expr& lead);
+/// `kFeeders` warps, which take turns to bring the scales, and to quantise `a` if that is to do.
+void feed(const RingBlock& block, const Expr& least_amax);
+/// Whole warpgroups, which multiply and store.
+void consume(const RingBlock& block);
+
+}  // namespace tilewright::ops

@@ -1,0 +1,170 @@
+#include "ops/product/ring.h"
+#include "ops/quantize/scheme.h"
+#include "support/integers.h"
+#include "target/gpu.h"
+
+namespace tilewright::ops {
+namespace {
+
+/// TMA is slow to fill rows that do not exist, so the last tile gets only the quarters that do.
+void load_a(const RingBlock& block, const Expr& top, const Expr& start, const Expr& slot,
+            const Element& barrier) {
+  const int rows = block.tiling.rows;
+  const int piece = rows % 32 == 0 ? rows / 4 : rows;
+  const auto load = [&](const Expr& first, int count) {
+    start_load(block.o.a.at(top + first, start),
+               block.a_tiles.at(slot, Slice{first, first + count}, all), barrier);
+  };
+  for (Taken _ : when(piece == rows || block.o.m - top > rows - piece)) load(0, rows);
+  for (Taken _ : otherwise()) {
+    for (int first = 0; first + piece < rows; first += piece) {
+      for (Taken _ : when(top + first < block.o.m)) load(first, piece);
+    }
+  }
+}
+
+/// A feeder fetches several of its steps into registers at once, to hide their latency, and then
+/// deposits each as its slot comes free.
+class Feeder {
+ public:
+  Feeder(const RingBlock& block, const Expr& least_amax)
+      : block_(block),
+        least_amax_(least_amax),
+        is_quantising_(block.product.unquantised.has_value()),
+        a_count_(static_cast<int>(is_quantising_
+                                      ? pieces(block.tiling.rows, kWarpSize / kTeam) * kRun
+                                      : pieces(block.tiling.rows, kWarpSize))),
+        b_count_(static_cast<int>(pieces(block.tiling.columns / block.scale_span(), kWarpSize))),
+        batch_(std::clamp(
+            (is_quantising_ ? 68 : block.producer_registers() / 8 * 3 - 5) / (a_count_ + b_count_),
+            1, 6)),
+        a_(local("a_held", block.product.unquantised.value_or(block.product.a_scale),
+                 {batch_, a_count_})),
+        b_(local("b_held", block.product.b_scale, {batch_, b_count_})) {}
+
+  int batch() const { return batch_; }
+
+  void fetch(int place, const Corner& corner, const Expr& group) const {
+    const Operands& o = block_.o;
+    for (int i = 0; i < b_count_; ++i)
+      b_(place, i) = o.b_scale(
+          corner.left + min(entry(i) * block_.scale_span(), block_.tiling.columns - 1), group);
+    for (int i = 0; i < a_count_; i += is_quantising_ ? kRun : 1) {
+      if (!is_quantising_) {
+        a_(place, i) = o.a_scale(corner.top + entry(i), group);
+        continue;
+      }
+      for (const Expr& j : vectorized(kRun))
+        a_(place, i + j) = o.a(corner.top + team_row(i), group * kScaleGroup + team_column() + j);
+    }
+  }
+
+  void deposit(int place, const Expr& slot) const {
+    const auto put = [&](const Tile& scales, const Tile& held, int count) {
+      for (int i = 0; i < count; ++i) {
+        for (Taken _ : when(entry(i) < scales.shape()[1])) scales(slot, entry(i)) = held(place, i);
+      }
+    };
+    put(block_.b_scales, b_, b_count_);
+    if (!is_quantising_) return put(block_.a_scales, a_, a_count_);
+    for (int i = 0; i < a_count_; i += kRun) quantize(place, i, slot);
+  }
+
+ private:
+  // A team of lanes quantises a group, and each has a run of it.
+  static constexpr int kTeam = 8;
+  static constexpr int kRun = kScaleGroup / kTeam;
+
+  static Expr lane() { return thread_index() % kWarpSize; }
+  static Expr entry(int i) { return i * kWarpSize + lane(); }
+  static Expr team_row(int first) { return entry(first / kRun) / kTeam; }
+  static Expr team_column() { return lane() % kTeam * kRun; }
+
+  void quantize(int place, int first, const Expr& slot) const {
+    const Scheme scheme;
+    const Element largest = var("largest", i32);
+    for (const Expr& j : unrolled(kRun))
+      largest = max(largest, Scheme::magnitude(a_(place, first + j)));
+    for (int distance = 1; distance < kTeam; distance *= 2) {
+      const Expr other = shuffle_xor(largest, distance);
+      largest = max(largest, other);
+    }
+    const Expr inverse = let("inverse", scheme.inverse_for(largest, least_amax_));
+    for (const Expr& j : vectorized(kRun))
+      block_.a_tiles(slot, team_row(first), team_column() + j) =
+          scheme.encode(a_(place, first + j), inverse);
+    for (Taken _ : when(lane() % kTeam == 0))
+      block_.a_scales(slot, team_row(first)) = scheme.scale_for(largest, least_amax_);
+  }
+
+  const RingBlock& block_;
+  Expr least_amax_;
+  bool is_quantising_;
+  int a_count_, b_count_;  ///< What each lane holds of one step.
+  int batch_;
+  Tile a_, b_;
+};
+
+}  // namespace
+
+void produce(const RingBlock& block, const Expr& lead) {
+  const Expr trigger = max(block.steps - 1 - lead, 0);
+  // With one row of tiles, no other block reads the same weights.
+  const TmaOptions of_b{block.tiling.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
+  const auto load_b = [&](const Expr& left, const Expr& step, const Expr& turn, const Expr& slot) {
+    const Expr start = (block.first_step + step) * block.depth();
+    start_load(block.product.transpose_b ? block.o.b.at(left, start) : block.o.b.at(start, left),
+               block.b_tiles.at(slot, all, all), block.ring.barrier(turn), of_b);
+    for (Taken _ : when(step == trigger)) allow_next_launch();
+  };
+
+  const Expr ahead = block.product.is_b_settled ? min(block.steps, block.stages()) : 0;
+  const Turn next(block.stages());
+  for (const Expr& round : serial(block.rounds)) {
+    const Corner corner = block.corner(round);
+    for (Taken _ : when(round == 0)) {
+      for (const Expr& step : serial(ahead)) {
+        assume(step < block.stages());
+        load_b(corner.left, step, step, step);
+      }
+      wait_for_previous_launch();
+    }
+    for (const Expr& step : serial(block.steps)) {
+      const Expr turn = next.now();
+      const Expr slot = block.ring.acquire(turn);
+      if (!block.product.unquantised) {
+        load_a(block, corner.top, (block.first_step + step) * block.depth(), slot,
+               block.ring.barrier(turn));
+      }
+      for (Taken _ : when(round > 0 || step >= ahead)) load_b(corner.left, step, turn, slot);
+      block.commit(turn);
+      next.advance();
+    }
+  }
+}
+
+void feed(const RingBlock& block, const Expr& least_amax) {
+  const Feeder feeder(block, least_amax);
+  const Expr warp = shuffle(thread_index() / kWarpSize, 0);  // So that it is known to be uniform.
+  for (const Expr& round : serial(block.rounds)) {
+    const Corner corner = block.corner(round);
+    wait_for_previous_launch();
+    // A warp's turns are never more than a lap apart, which its waits could not tell from none.
+    const Expr own = (warp - block.turn(round, 0)) % kFeeders;
+    for (const Expr& first : serial(own, block.steps, kFeeders * feeder.batch())) {
+      for (int place = 0; place < feeder.batch(); ++place) {
+        const Expr step = min(first + place * kFeeders, block.steps - 1);
+        feeder.fetch(place, corner, block.first_step + step);
+      }
+      for (int place = 0; place < feeder.batch(); ++place) {
+        const Expr step = first + place * kFeeders;
+        for (Taken _ : when(step < block.steps)) {
+          feeder.deposit(place, block.ring.acquire(block.turn(round, step)));
+          block.commit(block.turn(round, step));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace tilewright::ops

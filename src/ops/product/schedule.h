@@ -1,0 +1,26 @@
+// Which tiling a product gets, by a model of an H100's time for each.
+#pragma once
+
+#include "ops/product/tiling.h"
+
+namespace tilewright::ops {
+
+/// The most rows that a product's kernel quantises by itself.
+inline constexpr int kMostQuantisedRows = 8;
+
+struct Schedule {
+  Tiling tiling;
+  int64_t blocks;
+  int64_t lead;
+};
+
+Schedule choose_schedule(const Product& product, Sizes sizes, int processors);
+
+/// Numbers of rows, among which every tiling that any number gets is chosen.
+std::vector<int64_t> telling_row_counts();
+
+/// For tests, and for measuring the model: this thread's products get this schedule. A count of
+/// blocks or a lead that is negative stands for the usual one.
+void force_schedule(const std::optional<Schedule>& schedule);
+
+}  // namespace tilewright::ops

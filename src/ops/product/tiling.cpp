@@ -1,0 +1,91 @@
+#include "ops/product/tiling.h"
+
+#include <numeric>
+#include <set>
+
+#include "support/integers.h"
+#include "target/gpu.h"
+
+namespace tilewright::ops {
+namespace {
+
+constexpr int kMostStages = 20;
+
+/// What the compiler sets aside for each warp that stores accumulators by TMA.
+int staging_bytes(const RingRecipe& recipe) {
+  const Tiling& t = recipe.tiling;
+  const int across = t.consumers() / kWarpgroupSize / (t.rows / 64);
+  std::set<int> widths;
+  for (const int chunk : recipe.chunks())
+    widths.insert(std::gcd(128, chunk / across * recipe.product.out.bytes()));
+  return 2 * 16 * std::accumulate(widths.begin(), widths.end(), 0);
+}
+
+}  // namespace
+
+int Tiling::consumers() const {
+  if (is_swapped()) return columns / 64 * kWarpgroupSize;
+  return rows == 64 && columns < 128 ? kWarpgroupSize : 2 * kWarpgroupSize;
+}
+
+int Tiling::share() const { return static_cast<int>(round_up(pieces(columns, split), 8)); }
+
+int RingRecipe::scale_span() const { return std::gcd(chunks()[0], product.b_scale_rows); }
+
+std::vector<int> RingRecipe::chunks() const {
+  // Scaled products pass through registers of their own, which a wide tile has no room for.
+  if (product.is_scaled() && tiling.rows == 128 && tiling.columns > 192)
+    return {tiling.columns / 2, tiling.columns / 2};
+  return {tiling.columns};
+}
+
+int RingRecipe::threads() const {
+  const bool needs_warpgroup = product.is_scaled() || tiling.consumers() > kWarpgroupSize;
+  return tiling.consumers() + (needs_warpgroup ? kWarpgroupSize : kWarpSize);
+}
+
+int RingRecipe::stages() const {
+  constexpr int kReserved = 1024;  // For each resident block.
+  constexpr int kAlignments = 256;
+  int64_t room = (Gpu().shared_bytes() + kReserved) / tiling.residents - kReserved - kAlignments;
+  if (tiling.split > 1) {
+    room -= int64_t{4} * tiling.split * tiling.share() * a_rows();
+  } else if (!tiling.is_swapped()) {
+    room -= int64_t{staging_bytes(*this)} * tiling.consumers() / kWarpSize;
+  }
+  const int scales = product.is_scaled() ? a_rows() + tiling.columns / scale_span() : 0;
+  const int stage = 128 * (a_rows() + tiling.columns) + 4 * scales + 16;
+  return static_cast<int>(std::min<int64_t>(room / stage, kMostStages));
+}
+
+int RingRecipe::registers_needed() const {
+  const auto held = [&](int columns) { return a_rows() * columns / tiling.consumers(); };
+  const int sums = held(tiling.columns);
+  if (!product.is_scaled()) return sums + 32;
+  const int by_column =
+      tiling.is_swapped() ? a_rows() / 4 : chunks()[0] / std::max(scale_span(), 4);
+  return sums + held(chunks()[0]) + by_column + 32;
+}
+
+int RingRecipe::producer_registers() const { return registers_needed() > 216 ? 40 : 56; }
+
+int RingRecipe::registers_available() const {
+  const int entry = Gpu::registers(threads() * tiling.residents);
+  if (threads() % kWarpgroupSize != 0 || product.unquantised) return entry;
+  const int left = entry * threads() - producer_registers() * kWarpgroupSize;
+  return std::min(left / tiling.consumers() / 8 * 8, 232);
+}
+
+bool RingRecipe::is_possible() const {
+  const Tiling& t = tiling;
+  const bool has_shape =
+      t.is_swapped()
+          ? (t.rows % 8 == 0 || product.unquantised) && (t.columns == 64 || t.columns == 128)
+          : t.rows <= 128 && t.columns % 16 == 0 && t.columns <= 256 &&
+                (t.rows == 128 || t.columns <= 128 || t.columns == 256);
+  return has_shape && (!product.unquantised || t.rows <= 16) &&
+         (t.split - 1) * t.share() < t.columns && stages() >= kFeeders &&
+         registers_needed() <= registers_available();
+}
+
+}  // namespace tilewright::ops

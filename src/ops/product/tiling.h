@@ -1,0 +1,56 @@
+// How Hopper's kernel divides a product among blocks, warpgroups and shared memory.
+#pragma once
+
+#include "ops/product/product.h"
+
+namespace tilewright::ops {
+
+struct Sizes {
+  int64_t m, n, k;
+};
+
+struct Tiling {
+  int rows, columns;  ///< Of the output that a block works on.
+  int split = 1;      ///< The blocks of a cluster divide K, and add up their sums.
+  int residents = 1;  ///< How many blocks share a multiprocessor.
+
+  /// wgmma has 64 rows and any number of columns, so for other tiles it works on the transpose.
+  bool is_swapped() const { return rows % 64 != 0; }
+  /// Whether a block takes one tile after another. Smaller ones come and go with their blocks.
+  bool is_persistent() const { return rows * columns >= 128 * 128 && split == 1 && residents == 1; }
+  int consumers() const;
+  /// The columns whose sums each block of a cluster adds up, except perhaps the last.
+  int share() const;
+
+  bool operator==(const Tiling&) const = default;
+};
+
+/// It takes the `Operands`, then the least amax, the blocks if they are persistent, and the lead:
+/// how many stages before its last a block lets the next launch start.
+struct RingRecipe {
+  Product product;
+  Tiling tiling;
+
+  /// A stage holds 128 bytes of each row.
+  int depth() const { return 128 / product.operand.bytes(); }
+  /// The rows of `a` in shared memory. A kernel that quantises fills only `tiling.rows` of them.
+  int a_rows() const { return std::max(tiling.rows, 8); }
+  /// The columns of a tile that are sure to have one scale.
+  int scale_span() const;
+  /// The widths of the pieces that a tile is multiplied in.
+  std::vector<int> chunks() const;
+  int threads() const;
+  int stages() const;
+  /// For each thread of a consumer: what it needs, and what it can be given.
+  int registers_needed() const;
+  int registers_available() const;
+  int producer_registers() const;
+  bool is_possible() const;
+
+  Kernel build() const;
+  bool operator==(const RingRecipe&) const = default;
+};
+
+inline constexpr int kFeeders = 3;  ///< Warps.
+
+}  // namespace tilewright::ops

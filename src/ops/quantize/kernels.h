@@ -1,0 +1,44 @@
+// The quantisers' kernels. After its own tensors, each takes the codes, the scales with their two
+// strides, and the least amax.
+#pragma once
+
+#include "ops/quantize/scheme.h"
+#include "tilewright/language.h"
+
+namespace tilewright::ops {
+
+/// Takes `x`. In place, it has no codes and no scales.
+struct QuantizeRecipe {
+  Scheme scheme;
+  Type input;
+  int64_t columns;
+  bool in_place = false;
+
+  Kernel build() const;
+  bool operator==(const QuantizeRecipe&) const = default;
+};
+
+/// Takes `x`, the weight and epsilon.
+struct NormQuantizeRecipe {
+  Scheme scheme;
+  Type input;
+  int64_t columns;
+  std::optional<Type> weight;
+
+  Kernel build() const;
+  bool operator==(const NormQuantizeRecipe&) const = default;
+};
+
+/// Takes the two halves of `x`, the rows' weights and the limit.
+struct SwigluQuantizeRecipe {
+  Scheme scheme;
+  Type input;
+  int64_t columns;
+  std::optional<Type> row_weights;
+  bool is_limited;
+
+  Kernel build() const;
+  bool operator==(const SwigluQuantizeRecipe&) const = default;
+};
+
+}  // namespace tilewright::ops

@@ -1,0 +1,140 @@
+#include "ops/quantize/quantize.h"
+
+#include "ops/quantize/kernels.h"
+#include "support/check.h"
+#include "support/integers.h"
+
+namespace tilewright::ops {
+namespace {
+
+/// A scheme, and what a kernel is given for its floor.
+struct Request {
+  Scheme scheme;
+  double least_amax;
+};
+
+void check_group_count(const Checker& call, const Scheme& scheme, int64_t rows, int64_t columns) {
+  constexpr int64_t kMostGroups = INT32_MAX - (1 << 20);
+  if (rows * pieces(columns, scheme.group) > kMostGroups)
+    call.refuse(format("there would be more than {} groups", kMostGroups));
+}
+
+Request read_request(const Checker& call, std::string_view name, const QuantizeOptions& options,
+                     int64_t rows, int64_t columns) {
+  struct Usual {
+    Type code;
+    int64_t group;
+    std::string_view scale;
+    double floor;
+  };
+  static constexpr std::array kUsual{Usual{e4m3, 128, "ue8m0", 1e-4}, Usual{e2m1, 32, "ue8m0", 0},
+                                     Usual{i8, QuantizeOptions::kWholeRow, "fp32", 1e-4}};
+  const Usual& usual = kUsual[call.choose("format", name, {"e4m3", "e2m1", "int8"})];
+  const std::string_view scale = options.scale.empty() ? usual.scale : options.scale;
+  call.choose("scale", scale, {"ue8m0", "pow2", "fp32"});
+  int64_t group = options.group.value_or(usual.group);
+  if (group < 1 && group != QuantizeOptions::kWholeRow)
+    call.refuse(format("`group` must be positive, or -1 for whole rows, but is {}", group));
+  if (group < 1 || group > columns) group = std::max<int64_t>(columns, 1);
+  if (usual.code == e2m1 && columns > 0 && (columns % 2 != 0 || group % 2 != 0))
+    call.refuse(format("e2m1 codes come in pairs, but rows have {} and groups {}", columns, group));
+  const double floor = options.amax_floor.value_or(usual.floor);
+  call.expect_not_negative("amax_floor", floor);
+
+  const Scheme scheme{usual.code, scale == "ue8m0" ? e8m0 : f32, scale != "fp32", group};
+  check_group_count(call, scheme, rows, columns);
+  return {scheme, scheme.least_amax(floor)};
+}
+
+Quantized allocate(Call& call, const Scheme& scheme, const TensorView& x, int64_t columns) {
+  Array codes = call.output(scheme.code, with_columns(x, columns));
+  return {std::move(codes),
+          call.output(scheme.scale, with_columns(x, pieces(columns, scheme.group)))};
+}
+
+}  // namespace
+
+Scheme scheme_for(int64_t columns, std::string_view format, const QuantizeOptions& options) {
+  return read_request(Checker("quantize", Loc::unknown()), format, options, 0, columns).scheme;
+}
+
+void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const Strided& x,
+                   const Strided& codes, const Strided& scales) {
+  if (x.is_empty()) return;
+  check_group_count(call, scheme, x.rows(), x.columns());
+  call.launch(QuantizeRecipe{scheme, x.type, x.columns()},
+              {x, codes, scales.flat(), scales.strides[0], scales.strides[1],
+               scheme.least_amax(amax_floor)});
+}
+
+Quantized quantize(const TensorView& x, std::string_view format, const QuantizeOptions& options,
+                   const LaunchOptions& launch, const Loc& loc) {
+  Call call("quantize", x, launch, loc);
+  const Strided rows = call.rows("x", x, kFloats);
+  const auto [scheme, least] = read_request(call, format, options, rows.rows(), rows.columns());
+  Quantized result = allocate(call, scheme, x, rows.columns());
+  quantize_into(call, scheme, least, rows, as_matrix(result.codes), as_matrix(result.scales));
+  return result;
+}
+
+void quantize_in_place(const TensorView& x, std::string_view format, const QuantizeOptions& options,
+                       const LaunchOptions& launch, const Loc& loc) {
+  Call call("quantize_in_place", x, launch, loc);
+  const Strided rows = call.rows("x", x, kFloats);
+  const auto [scheme, least] = read_request(call, format, options, rows.rows(), rows.columns());
+  if (rows.is_empty()) return;
+  if (rows.data != x.data) call.refuse("the rows of `x` must be contiguous, and evenly spaced");
+  call.launch(QuantizeRecipe{scheme, x.type, rows.columns(), true},
+              {rows, Strided(), Strided(), int64_t{0}, int64_t{0}, least});
+}
+
+Quantized rms_norm_quantize(const TensorView& x, const MaybeTensor& weight, std::string_view format,
+                            const QuantizeOptions& options, const NormOptions& norm,
+                            const LaunchOptions& launch, const Loc& loc) {
+  Call call("rms_norm_quantize", x, launch, loc);
+  const Strided rows = call.rows("x", x, kFloats);
+  const Strided w = call.vector("weight", weight, rows.columns());
+  const auto [scheme, least] = read_request(call, format, options, rows.rows(), rows.columns());
+  call.expect_not_negative("eps", norm.eps);
+  Quantized result = allocate(call, scheme, x, rows.columns());
+  if (rows.is_empty()) return result;
+  const Strided scales = as_matrix(result.scales);
+  call.launch(NormQuantizeRecipe{scheme, x.type, rows.columns(), w.maybe_type()},
+              {rows, w, norm.eps, as_matrix(result.codes), scales.flat(), scales.strides[0],
+               scales.strides[1], least});
+  return result;
+}
+
+Quantized swiglu_quantize(const TensorView& x, std::string_view format,
+                          const QuantizeOptions& options, const SwigluOptions& swiglu,
+                          const LaunchOptions& launch, const Loc& loc) {
+  Call call("swiglu_quantize", x, launch, loc);
+  Strided gates = call.rows("x", x, kFloats);
+  if (gates.columns() % 2 != 0)
+    call.refuse(
+        fmt::format("the rows of `x` must have two halves, but have {} elements", gates.columns()));
+  const int64_t columns = gates.shape[1] /= 2;
+  Strided ups = gates;
+  if (!gates.is_empty()) ups.data = static_cast<char*>(gates.data) + columns * x.type.bytes();
+
+  Strided weights;
+  if (swiglu.row_weights) {
+    call.expect_shape("row_weights", *swiglu.row_weights,
+                      x.shape.size() == 1 ? Shape{1} : Shape(x.shape.begin(), x.shape.end() - 1));
+    const Strided given = call.rows("row_weights", *swiglu.row_weights, std::array{f32});
+    weights = given.strides[0] == given.columns() ? given : call.workspace(f32, 1, gates.rows());
+    if (weights.data != given.data) call.gather(given, weights);
+  }
+  const auto [scheme, least] = read_request(call, format, options, gates.rows(), columns);
+  call.expect_not_negative("limit", swiglu.limit.value_or(0));
+  Quantized result = allocate(call, scheme, x, columns);
+  if (gates.is_empty()) return result;
+  const Strided scales = as_matrix(result.scales);
+  call.launch(
+      SwigluQuantizeRecipe{scheme, x.type, columns, weights.maybe_type(), swiglu.limit.has_value()},
+      {gates, ups, weights.flat(), swiglu.limit.value_or(0), as_matrix(result.codes), scales.flat(),
+       scales.strides[0], scales.strides[1], least});
+  return result;
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,16 @@
+// Quantising, as a step of other operators.
+#pragma once
+
+#include "ops/call.h"
+#include "ops/quantize/scheme.h"
+
+namespace tilewright::ops {
+
+/// What a quantiser would use for rows of this length.
+Scheme scheme_for(int64_t columns, std::string_view format, const QuantizeOptions& options);
+
+/// `x` is as `Call::rows` gives it. `codes` is dense, and `scales` has any strides.
+void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const Strided& x,
+                   const Strided& codes, const Strided& scales);
+
+}  // namespace tilewright::ops

@@ -1,0 +1,46 @@
+#include "ops/strided.h"
+
+#include <algorithm>
+
+namespace tilewright::ops {
+
+Strided Strided::transposed() const {
+  return {data, type, device, 2, {shape[1], shape[0]}, {strides[1], strides[0]}};
+}
+
+Strided Strided::flat() const {
+  if (is_absent()) return *this;
+  const int64_t span = (rows() - 1) * strides[0] + (columns() - 1) * strides[1] + 1;
+  return {data, type, device, 1, {is_empty() ? 0 : span}, {1}};
+}
+
+Strided dense_matrix(void* data, Type type, DeviceId device, int64_t rows, int64_t columns) {
+  return {data, type, device, 2, {rows, columns}, {columns, 1}};
+}
+
+std::optional<Strided> join_rows(const TensorView& tensor) {
+  const int64_t columns = tensor.shape.back();
+  int64_t rows = 1;
+  for (const int64_t extent : tensor.shape.first(tensor.shape.size() - 1)) rows *= extent;
+  Strided joined = dense_matrix(tensor.data, tensor.type, tensor.device, rows, columns);
+  if (tensor.strides == nullptr || joined.is_empty()) return joined;
+
+  size_t count = 0;
+  for (size_t d = 0; d + 1 < tensor.shape.size(); ++d) {
+    if (tensor.shape[d] == 1) continue;
+    if (count > 0 && joined.strides[count - 1] == tensor.shape[d] * tensor.strides[d]) {
+      joined.shape[count - 1] *= tensor.shape[d];
+    } else if (count + 1 < Strided::kMostDimensions) {
+      joined.shape[count++] = tensor.shape[d];
+    } else {
+      return std::nullopt;
+    }
+    joined.strides[count - 1] = tensor.strides[d];
+  }
+  joined.rank = std::max<size_t>(count, 1) + 1;
+  joined.shape[joined.rank - 1] = columns;
+  joined.strides[joined.rank - 1] = columns == 1 ? 1 : tensor.strides[tensor.shape.size() - 1];
+  return joined;
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,109 @@
+"""The operators under torch.compile, autograd and CUDA graphs, and compiled ahead."""
+
+import numpy as np
+import pytest
+import torch
+
+import references as ref
+import tilewright
+from harness import assert_equal
+from tilewright import ops
+
+
+@pytest.fixture
+def forbid():
+    yield ops.forbid_compiling
+    ops.forbid_compiling(False)
+
+
+def make_layer():
+    """Uses every operator that has no gradient, and both norms."""
+    up, w = ops.prepare_weight(ref.varied(512, 128), "fp8_block"), torch.randn(128)
+    down, last = ops.prepare_weight(ref.varied(128, 256), "fp8_block"), ref.varied(128, 64)
+
+    def layer(x):
+        hidden = ops.linear(ops.rms_norm_quantize(x, w), up)
+        x = ops.layer_norm(ops.linear(ops.swiglu_quantize(hidden, limit=10.0), down), w, w)
+        x = ops.quantize_in_place(ops.rms_norm(x + 1, w), "e2m1")
+        codes, scales = ops.quantize(ops.linear(x, up), "int8")
+        return ops.matmul(x, last, activation="silu", out_dtype=torch.float32), codes, scales
+
+    return layer
+
+
+def test_in_one_graph_for_any_number_of_rows(target):
+    torch.compiler.reset()
+    layer = make_layer()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (5, 12):
+        x = ref.varied(rows, 128)
+        with torch.compiler.set_stance("fail_on_recompile" if rows == 12 else "default"):
+            results = compiled(x)
+        assert all(map(torch.equal, results, layer(x)))
+
+
+def test_with_inductor_and_in_a_cuda_graph(target):
+    if target != "cuda:sm_90a":
+        pytest.skip("needs a GPU")
+    torch.compiler.reset()
+    layer, x, graph = make_layer(), ref.varied(5, 128), torch.cuda.CUDAGraph()
+    assert all(map(torch.equal, torch.compile(layer, fullgraph=True)(x), layer(x)))
+    with torch.cuda.graph(graph):
+        results = layer(x)
+    x.copy_(ref.varied(5, 128))
+    graph.replay()
+    assert all(map(torch.equal, results, layer(x)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd_through_the_norms(target, compiled):
+    def loss(x, w, b, rms_norm, layer_norm):
+        return (rms_norm(x, w) * layer_norm(x, w, b) + rms_norm(x, None)).sum()
+
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, 96), 96, 96)]
+    torch.compiler.reset()
+    ours = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss
+    actual = torch.autograd.grad(ours(*leaves, ops.rms_norm, ops.layer_norm), leaves)
+    exact = loss(*leaves, ref.norm, lambda *given: ref.norm(*given, 1e-5, centred=True))
+    torch.testing.assert_close(actual, torch.autograd.grad(exact, leaves), rtol=1e-5, atol=1e-5)
+
+
+def test_a_gradient_that_does_not_exist_is_an_error(sim):
+    y = ops.matmul(torch.ones(4, 8, requires_grad=True), torch.ones(8, 8))
+    assert_equal(y, torch.full((4, 8), 8))
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        y.sum().backward()
+
+
+def test_numpy_arrays(sim):
+    y = ops.rms_norm(np.full((2, 8), 3, np.float32), eps=0.0)
+    assert isinstance(y, np.ndarray) and np.allclose(y, 1, rtol=2e-7)
+
+
+def test_after_precompile_no_number_of_rows_compiles(target, forbid):
+    weight = ops.prepare_weight(ref.varied(136, 272), "fp8_block")
+    w = torch.randn(272)
+    ops.precompile([weight], lambda: ops.rms_norm(ref.varied(1, 272), w))
+    forbid()
+    for rows in (0, 1, 5, 9, 17, 33, 65, 129, 700):
+        assert ops.linear(ops.rms_norm(ref.varied(rows, 272), w), weight).shape == (rows, 136)
+
+
+def test_a_forbidden_compile_is_an_error_and_can_be_allowed_again(sim, forbid):
+    x = torch.ones(2, 1234)
+    forbid()
+    with pytest.raises(tilewright.CompileError, match="`rms_norm` must be compiled, and compiling"):
+        ops.rms_norm(x)
+    forbid(False)
+    assert_equal(ops.rms_norm(x, eps=0.0), x)
+
+
+def test_a_rehearsal_runs_nothing_but_prepares_weights(sim):
+    x, seen = torch.full((2, 128), 0.3), []
+
+    def model():
+        ops.quantize_in_place(x, "e2m1")
+        seen.extend([ops.rms_norm(x), ops.prepare_weight(x, "fp8_block").scales])
+
+    ops.precompile(model)
+    assert (x == 0.3).all() and (seen[0] == 0).all() and seen[1].item() == 2.0**-10
