@@ -1,5 +1,6 @@
 #include "cuda/printer.h"
 
+#include "cuda/descriptors.h"
 #include "cuda/instructions.h"
 #include "ir/walk.h"
 #include "support/check.h"
@@ -9,8 +10,8 @@ namespace {
 
 class KernelPrinter {
  public:
-  KernelPrinter(const Launch& kernel, Prelude& prelude)
-      : kernel_(kernel), prelude_(prelude), values_(kernel, prelude) {}
+  KernelPrinter(Launch kernel, Prelude& prelude)
+      : kernel_(std::move(kernel)), prelude_(prelude), values_(kernel_, prelude) {}
 
   std::string print() && {
     const std::string bounds = kernel_.min_blocks > 0
@@ -65,13 +66,17 @@ class KernelPrinter {
     if (kernel_.shared.empty()) return;
     line("extern __shared__ __align__(1024) u8 shared_memory[];");
     const std::string base = "u32(::__cvta_generic_to_shared(shared_memory))";
-    line(format("const u32 shared_base = {};",
-                calls(kernel_.body, Intrinsic::Wgmma) ? uniform(base) : base));
+    // Unless the address is opaque, ptxas reads a slow special register for it in every loop.
+    const bool hides = calls(kernel_.body, Intrinsic::Wgmma);
+    line(format("const u32 shared_base = {};", hides ? uniform(base) : base));
+    const char* start = hides ? "(u8*)::__cvta_shared_to_generic(shared_base)" : "shared_memory";
     for (const Placement& placement : kernel_.shared) {
       const std::string_view type = c_type(placement.buffer->type);
-      line(format("{0}* const {1} = ({0}*)(shared_memory + {2});", type,
-                  values_.declare(placement.buffer), placement.offset_bytes));
+      line(format("{0}* const {1} = ({0}*)({2} + {3});", type, values_.declare(placement.buffer),
+                  start, placement.offset_bytes));
     }
+    for (const auto& [base, value] : hoist_descriptors(kernel_))
+      line(format("const int {} = {};", values_.declare(base), uniform(values_(value))));
   }
 
   void line(const std::string& content) { text_ += std::string(2 * depth_, ' ') + content + "\n"; }
@@ -163,7 +168,7 @@ class KernelPrinter {
     internal_error("a collective operation was not lowered");
   }
 
-  const Launch& kernel_;
+  Launch kernel_;
   Prelude& prelude_;
   Values values_;
   std::vector<std::string> maps_;
