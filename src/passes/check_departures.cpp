@@ -20,7 +20,7 @@ struct Departure {
 
 class DepartureChecker {
  public:
-  explicit DepartureChecker(const Place& top) : top_(top) {}
+  explicit DepartureChecker(const Place& top) : top_(top), differing_vars_{top.thread} {}
 
   Present within(Present present, ThreadRange range) const {
     for (int i = 0; i < kMaxThreads; ++i)
@@ -40,15 +40,39 @@ class DepartureChecker {
       } else if (const auto* branch = stmt.as<If>()) {
         visit(branch->then_body, where(present, branch->condition));
         visit(branch->else_body, where(present, !branch->condition));
+      } else if (const auto* let = stmt.as<Let>()) {
+        if (differs(let->value)) differing_vars_.push_back(let->var);
+      } else if (const auto* store = stmt.as<Store>()) {
+        note_store(*store);
       } else {
-        for_each_block(stmt, [&](const Block& body) { visit_loop(body, present); });
+        Present inside = present;
+        for_each_expr(stmt, [&](const Expr& bound) { inside.together &= !differs(bound); });
+        for_each_block(stmt, [&](const Block& body) { visit_loop(body, inside); });
       }
     }
   }
 
  private:
+  /// Whether the value was computed from the thread's index.
+  bool differs(const Expr& value) const {
+    return any_node(value, [&](const Expr& e) {
+      if (e->op == Op::Load) return differing_locals_.contains(e->buffer);
+      return std::ranges::any_of(differing_vars_, [&](const Expr& var) { return same(e, var); });
+    });
+  }
+
+  void note_store(const Store& store) {
+    const Buffer& buffer = store.target->buffer;
+    if (buffer->scope != Scope::Local) return;
+    if (differs(store.value)) {
+      differing_locals_.insert(buffer);
+    } else if (buffer->elements() == 1) {
+      differing_locals_.erase(buffer);
+    }
+  }
+
   Present where(Present present, const Expr& condition) const {
-    if (!uses(condition, top_.thread)) return present;
+    if (!differs(condition)) return present;
     if (condition->op == Op::And)
       return where(where(present, condition->args[0]), condition->args[1]);
     const auto taken = tabulate(condition, {{top_.thread, top_.threads.count}});
@@ -85,6 +109,8 @@ class DepartureChecker {
 
   const Place& top_;
   std::vector<Departure> gone_;
+  std::vector<Expr> differing_vars_;
+  std::set<Buffer> differing_locals_;
 };
 
 }  // namespace

@@ -154,3 +154,19 @@ def test_a_gemm_reads_what_another_block_stored(hopper):
         T.copy(product, Y[block, :, :])
 
     assert_equal(result, (x.float() @ x.flip(0).float()).half())
+
+
+def test_stores_that_complete_a_barrier_in_another_block(hopper):
+    x = small(2, 64)
+
+    @run(x, (2,), 2)
+    def result(X, Y):
+        block, t = T.get_block_binding(), T.get_thread_binding()
+        inbox, delivered = T.alloc_shared(64, "float32"), T.alloc_barrier(1)
+        if t == 0:
+            T.mbarrier_arrive_expect_tx(delivered[0], 64 * 4)
+        T.cluster_store(inbox[t], 1 - block, X[block, t], barrier=delivered[0])
+        T.mbarrier_wait_parity(delivered[0], 0)
+        Y[block, t] = inbox[63 - t]
+
+    assert_equal(result, x.flip(0, 1))

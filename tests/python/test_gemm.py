@@ -309,3 +309,24 @@ def test_the_result_leaves_through_shared_memory():
         T.copy(staged, Y[T.get_block_binding(), :, :])
 
     assert_equal(result, gram(x).expand(20, 64, 64))
+
+
+@pytest.mark.parametrize("only_halves", [True, False])
+def test_a_float32_tile_of_widened_values(only_halves):
+    """It stays narrow in shared memory, unless a value that needs all its bits goes there too."""
+    a, b = small(32, 32).bfloat16(), torch.eye(32)
+
+    @run(a, b, torch.zeros(32, 32), threads=128)
+    def result(A, B, C):
+        a_tile, b_tile = SHARED((32, 32), "float32"), SHARED((32, 32), "float32")
+        acc = FRAGMENT((32, 32), "float32")
+        T.copy(A, a_tile)
+        T.copy(B, b_tile)
+        if not only_halves:
+            a_tile[0, 0] = 257.0
+        T.gemm(a_tile, b_tile, acc, clear_accum=True)
+        T.copy(acc, C)
+
+    expected = a.float()
+    expected[0, 0] = expected[0, 0] if only_halves else 257
+    assert_equal(result, expected)

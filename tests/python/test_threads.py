@@ -180,7 +180,9 @@ def test_printing(target, capfd):
     assert printed.count("region") == 1 and "region A 1 42" in printed
 
 
-@pytest.mark.parametrize("how", ["inner branch", "inner loop", "earlier trip"])
+@pytest.mark.parametrize(
+    "how", ["inner branch", "inner loop", "earlier trip", "named value", "variable", "own loop"]
+)
 def test_a_tile_operation_that_some_of_its_threads_have_left_is_refused(how):
     with fails("may have left"):
 
@@ -195,6 +197,12 @@ def test_a_tile_operation_that_some_of_its_threads_have_left_is_refused(how):
                     for k in T.serial(3):
                         if t == k:
                             T.thread_return()
+                value, warp = X[t], T.alloc_var("int32", t // 32)
+                if (how == "named value" and value > 0) or (how == "variable" and warp == 1):
+                    T.thread_return()
+                if how == "own loop":
+                    for k in T.serial(t // 64):
+                        T.thread_return()
                 for i in T.Parallel(128):  # <-
                     Y[trip * 128 + i] = X[i]
                 if how == "earlier trip" and t >= 64:
