@@ -47,7 +47,7 @@ def normal(*shape):
 
 def weight_of(n, k):
     scales = ref.powers_of_two(-(-n // 128), -(-k // 128), spread=3)
-    return ops.prepare_weight(normal(n, k).to(ref.E4M3), "fp8_block", scales)
+    return ops.prepare_weight((normal(n, k).to(ref.E4M3), scales))
 
 
 def shapes(rows, weights=WEIGHTS):

@@ -23,9 +23,9 @@ PROCESSORS = 132
 
 def candidates(m, n):
     """Rows, columns, split and residents."""
-    swapped = [rows for rows in (8, 16, 32, 48, 96) if m <= rows < 2 * max(m, 8)]
+    swapped = [rows for rows in (8, 16, 32, 48) if m <= rows < 2 * max(m, 8)]
     tiles = [(rows, columns) for rows in swapped for columns in (64, 128)]
-    tiles += [(64, columns) for columns in (32, 48, 64, 96, 128, 256) if m >= 32]
+    tiles += [(64, columns) for columns in (32, 48, 64, 96, 112, 128, 192) if m >= 32]
     tiles += [(128, columns) for columns in (32, 48, 64, 96, 128, 160, 192, 224, 256) if m > 64]
     for (rows, columns), split, residents in itertools.product(tiles, (1, 2, 3, 4, 8), (1, 2, 3)):
         blocks = -(-m // rows) * -(-n // columns) * split
@@ -34,9 +34,7 @@ def candidates(m, n):
             64 if m <= 256 else 128
         )
         is_idle = blocks < 48 and split < 4
-        is_wasteful |= split > 1 and (
-            columns in (32, 48, 96, 160, 224) or residents > 2 or rows == 96
-        )
+        is_wasteful |= split > 1 and (columns not in (64, 128, 192) or residents > 2)
         if not (is_wasteful or is_tiny or is_idle) and residents <= (
             3 if m <= 32 else 2 if m <= 256 else 1
         ):
@@ -94,13 +92,13 @@ def measure(kind, m, n, k, weights):
             error = (multiply(*rotation[0]) - expected).abs().max()
             assert error <= expected.abs().max() / 64, f"{tiling} is wrong at {m} x {n} x {k}"
             times[tiling and (*tiling, lead)] = rotation_microseconds(
-                multiply, rotation, rest=0, replays=5
+                multiply, rotation, keep_results=True, rest=0, replays=5
             )
 
     for tiling in [*candidates(m, n), None]:
         time(tiling, -1)
     for *tiling, _ in sorted(filter(None, times), key=times.get)[: 3 * (m <= 128)]:
-        for lead in (0, 10, 1000):
+        for lead in (0, 10):
             time(tiling, lead)
     return times
 

@@ -18,13 +18,14 @@ std::string one_of(const std::vector<std::string>& names) {
   return format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
 
-/// Copies four dimensions with any strides to a dense tensor.
+/// Copies four dimensions with any strides to a dense tensor, or back.
 struct GatherRecipe {
   static constexpr int kPerBlock = 1024;
   Type from, to;
+  bool goes_back = false;
 
   Kernel build() const {
-    KernelBuilder kernel("gather");
+    KernelBuilder kernel(goes_back ? "scatter" : "gather");
     const Tensor source = kernel.input("source", from, {kernel.dynamic("span", i64)});
     const Expr count = kernel.dynamic("count", i64);
     const Tensor target = kernel.input("target", to, {count});
@@ -42,7 +43,10 @@ struct GatherRecipe {
           offset = offset + trunc_mod(rest, extent) * stride;
           rest = let("rest", trunc_div(rest, extent));
         }
-        target(position) = source(offset);
+        if (!goes_back) target(position) = source(offset);
+        for (Taken _ : when(goes_back && position < count)) {
+          if (goes_back) source(offset) = target(position);
+        }
       }
     }
     return kernel.finish();
@@ -110,13 +114,19 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
         format("`{}` is on {}, but the call is on {}", name, tensor.device.str(), device_.str()));
   if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 0)
     refuse(format("`{}` must have dimensions, none of them negative", name));
-  const std::optional<Strided> joined = join_rows(tensor);
+  std::optional<Strided> joined = join_rows(tensor);
   if (!joined || std::ranges::min(joined->strides) < 0)
     refuse(format("`{}` has negative or too irregular strides: make it contiguous", name));
   int64_t count = 1;
   for (size_t d = 0; d + 1 < joined->rank; ++d) count *= joined->shape[d];
   if (std::max(count, tensor.shape.back()) > kLongestSide)
     refuse(format("`{}` has more than {} rows or columns", name, kLongestSide));
+  if (is_rehearsal() && count == 0) refuse(format("to be precompiled, `{}` needs a row", name));
+  if (is_rehearsal() && count == 1 && tensor.strides != nullptr && tensor.shape.size() > 1) {
+    // The stride of one row means nothing, except that more rows would have it.
+    gather(*joined, workspace(tensor.type, 1, tensor.shape.back()));
+    joined->strides[0] = std::max(tensor.strides[tensor.shape.size() - 2], tensor.shape.back());
+  }
   if (joined->rank == 2) return *joined;
   const Strided dense = workspace(tensor.type, count, tensor.shape.back());
   gather(*joined, dense);
@@ -164,7 +174,10 @@ Strided Call::workspace(Type type, int64_t rows, int64_t columns) {
   return dense_matrix(data, type, device_, rows, columns);
 }
 
-void Call::gather(const Strided& from, const Strided& to) {
+void Call::gather(const Strided& from, const Strided& to) { move(from, to, false); }
+void Call::scatter(const Strided& dense, const Strided& to) { move(to, dense, true); }
+
+void Call::move(const Strided& from, const Strided& to, bool goes_back) {
   if (to.is_empty()) return;
   std::array<int64_t, Strided::kMostDimensions> extents{1, 1, 1, 1};
   std::array<int64_t, Strided::kMostDimensions> strides{};
@@ -174,7 +187,7 @@ void Call::gather(const Strided& from, const Strided& to) {
     strides[d] = from.strides[from.rank - 1 - d];
     source.shape[0] += (extents[d] - 1) * strides[d];
   }
-  launch(GatherRecipe{from.type, to.type},
+  launch(GatherRecipe{from.type, to.type, goes_back},
          {source, to.flat(), extents[0], strides[0], extents[1], strides[1], extents[2], strides[2],
           extents[3], strides[3]});
 }
@@ -194,7 +207,13 @@ void Call::run(LazyKernel& kernel, std::span<const Operand> operands) {
   std::pmr::vector<Argument> arguments(&arena);
   arguments.reserve(operands.size());
   for (const Operand& operand : operands) arguments.push_back(to_argument(operand));
-  kernel.get(options_.caller).launch(arguments, options_);
+  try {
+    kernel.get(options_.caller).launch(arguments, options_);
+  } catch (CompileError& error) {
+    const TensorView first = std::get<Strided>(operands[0]).view();
+    throw std::move(error).note(loc(), format("`{}` needs this kernel for {} of shape ({})", name(),
+                                              first.type.name(), fmt::join(first.shape, ", ")));
+  }
 }
 
 }  // namespace tilewright::ops

@@ -28,6 +28,10 @@ class Checker {
                     std::string_view reason = "") const;
   void expect_not_negative(std::string_view name, double value) const;
 
+ protected:
+  std::string_view name() const { return name_; }
+  const Loc& loc() const { return loc_; }
+
  private:
   std::string_view name_;
   Loc loc_;
@@ -57,6 +61,7 @@ class Call : public Checker {
   Strided workspace(Type type, int64_t rows, int64_t columns);
   /// Into a dense matrix of as many elements, with a cast.
   void gather(const Strided& from, const Strided& to);
+  void scatter(const Strided& dense, const Strided& to);
   void clear(const Strided& dense) const;
   /// It starts only when all earlier work on the stream has ended, and ends before any later.
   void copy(const Strided& from, const Strided& to) const;
@@ -67,6 +72,7 @@ class Call : public Checker {
   }
 
  private:
+  void move(const Strided& from, const Strided& to, bool goes_back);
   void run(LazyKernel& kernel, std::span<const Operand> operands);
   void* allocate(int position, Type type, std::span<const int64_t> shape, Handle& memory) const;
 

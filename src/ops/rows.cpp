@@ -73,7 +73,7 @@ Tile Rows::reduce(const std::string& name, Type type, const Value& term, Reduce 
 
 Tile Rows::mean(const std::string& name, const Value& term) const {
   Tile result = reduce(name, f32, term, reduce_sum);
-  for (const Expr& i : parallel(height_)) result(i) /= static_cast<double>(length_);
+  for (const Expr& i : parallel(height_)) result(i) *= 1 / static_cast<double>(length_);
   return result;
 }
 

@@ -43,4 +43,16 @@ std::optional<Strided> join_rows(const TensorView& tensor) {
   return joined;
 }
 
+bool may_overlap(const Strided& tensor) {
+  std::vector<std::pair<int64_t, int64_t>> axes;
+  for (size_t d = 0; d < tensor.rank; ++d) axes.emplace_back(tensor.strides[d], tensor.shape[d]);
+  std::ranges::sort(axes);
+  int64_t span = 1;
+  for (const auto& [stride, extent] : axes) {
+    if (extent > 1 && stride < span) return true;
+    span += (extent - 1) * stride;
+  }
+  return false;
+}
+
 }  // namespace tilewright::ops

@@ -38,4 +38,7 @@ Strided dense_matrix(void* data, Type type, DeviceId device, int64_t rows, int64
 /// Gives nothing if too many remain.
 std::optional<Strided> join_rows(const TensorView& tensor);
 
+/// Whether its strides fail to show that each element has memory of its own.
+bool may_overlap(const Strided& tensor);
+
 }  // namespace tilewright::ops

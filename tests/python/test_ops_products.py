@@ -20,7 +20,7 @@ TILINGS = [
     (48, 64, 1, 1),
     (64, 48, 1, 2),
     (64, 128, 1, 1),
-    (64, 256, 1, 1),
+    (64, 192, 1, 1),
     (128, 64, 2, 1),
     (128, 112, 1, 1),
     (128, 128, 1, 1),
@@ -70,10 +70,13 @@ def assert_no_remarks(call, monkeypatch):
 
 
 @each_tiling(quick=4)
-def test_each_tiling_in_fp8(tiling, monkeypatch):
+@pytest.mark.parametrize("by_group", [False, True])
+def test_each_tiling_in_fp8(tiling, by_group, monkeypatch):
     m, n, k = tiling[0] + tiling[0] // 3, 2 * tiling[1] + 24, 128 * 7 + 48
     x, weight = ops.quantize(ref.varied(m, k)), checkpoint(n, k)
-    prepared = ops.prepare_weight(weight[0], "fp8_block", weight[1])
+    if by_group:  # As TMA can load them.
+        x = x[0], torch.empty(8, 256).T[:m].copy_(x[1].float())
+    prepared = ops.prepare_weight(weight, "fp8_block")
     assert_linear(ops.linear(x, prepared), x, weight)
     assert_no_remarks(lambda: ops.linear(x, prepared), monkeypatch)
 
@@ -160,7 +163,7 @@ def test_linear_of_codes(target, sizes, scale, by_columns, scale_rows, scale_typ
     codes, scales = ops.quantize(ref.varied(m, k), scale=scale)
     x = codes, scales.T.contiguous().T if by_columns else scales
     weight, bias = checkpoint(n, k, scale_rows, scale_type), torch.randn(m, n)
-    given = ops.prepare_weight(weight[0], "fp8_block", weight[1]) if prepared else weight
+    given = ops.prepare_weight(weight, "fp8_block") if prepared else weight
     assert_linear(ops.linear(x, given, bias, out_dtype=out), x, weight, bias=bias)
 
 
@@ -188,11 +191,16 @@ def test_a_prepared_weight_is_saved_and_loaded(sim):
     assert state.keys() == {"version", "format", "codes", "scales"} and state["version"] == 1
     torch.save(prepared, file := io.BytesIO(), pickle_module=pickle)
     whole = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for loaded in (ops.PreparedWeight.from_state_dict(state), whole):
+    for loaded in (ops.PreparedWeight.from_state_dict(state), whole, prepared.to("cpu")):
         assert_equal(loaded.codes, prepared.codes)
         assert_equal(loaded.scales, prepared.scales)
     with fails("must be of version 1, not version 2", ArgumentError):
         ops.PreparedWeight.from_state_dict(state | {"version": 2})  # <-
+
+
+def test_a_bias_of_one_row_may_have_leading_dimensions(sim):
+    a, b, bias = ref.varied(3, 16), ref.varied(16, 24), torch.randn(24)
+    assert_equal(ops.matmul(a, b, bias=bias[None]), ops.matmul(a, b, bias=bias))
 
 
 def test_bad_arguments(sim):
@@ -204,11 +212,13 @@ def test_bad_arguments(sim):
     with fails('`activation` must be "relu", ', ArgumentError):
         ops.matmul(x, x, True, activation="tanh")  # <-
     with fails(r"\(3, 2\), for blocks of 128 x 128, or \(384, 2\) .* has \(2, 3\)", ArgumentError):
-        ops.prepare_weight(codes, "fp8_block", scales.T)  # <-
-    with fails("needs its `scales`", ArgumentError):
+        ops.prepare_weight((codes, scales.T))  # <-
+    with fails("needs its scales", ArgumentError):
         ops.prepare_weight(codes, "fp8_block")  # <-
     with fails('`format` must be "fp8_block", but is "fp9"', ArgumentError):
         ops.prepare_weight(x, "fp9")  # <-
+    with fails("come from `prepare_weight`", ArgumentError):
+        ops.PreparedWeight("int4", codes, scales)  # <-
     with fails("must come from `prepare_weight`", ArgumentError):
         ops.linear(x, x)  # <-
     with fails(r"`x` must have shape \(4, 256\), to match the weight's K", ArgumentError):

@@ -191,6 +191,14 @@ def test_bad_arguments(sim, arguments, message):
         ops.quantize(**{"x": torch.ones(4, 8), **arguments})  # <-
 
 
-def test_in_place_needs_rows_that_it_can_write(sim):
-    with fails("must be contiguous", ArgumentError):
-        ops.quantize_in_place(torch.ones(8, 8).T)  # <-
+@pytest.mark.parametrize("view", [lambda x: x[:, :3, :96], lambda x: x[1].T], ids=["cut", "turned"])
+def test_in_place_with_any_strides(target, view):
+    expected = (x := ref.varied(4 * 40, 128).reshape(4, 40, 128)).clone()
+    view(expected).copy_(ops.quantize_in_place(view(x).contiguous(), "e2m1"))
+    ops.quantize_in_place(view(x), "e2m1")
+    assert_equal(x, expected)
+
+
+def test_in_place_needs_elements_of_their_own(sim):
+    with fails("may share memory", ArgumentError):
+        ops.quantize_in_place(torch.ones(8).expand(8, 8))  # <-

@@ -1,8 +1,13 @@
 """The operators under torch.compile, autograd and CUDA graphs, and compiled ahead."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import references as ref
 import tilewright
@@ -68,11 +73,54 @@ def test_autograd_through_the_norms(target, compiled):
     torch.testing.assert_close(actual, torch.autograd.grad(exact, leaves), rtol=1e-5, atol=1e-5)
 
 
-def test_a_gradient_that_does_not_exist_is_an_error(sim):
-    y = ops.matmul(torch.ones(4, 8, requires_grad=True), torch.ones(8, 8))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_does_not_exist_is_an_error_once_it_is_needed(sim, compiled):
+    torch.compiler.reset()
+    matmul = (
+        torch.compile(ops.matmul, fullgraph=True, backend="aot_eager") if compiled else ops.matmul
+    )
+    y = matmul(torch.ones(4, 8, requires_grad=True), torch.ones(8, 8))
     assert_equal(y, torch.full((4, 8), 8))
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="matmul` has no gradient"):
         y.sum().backward()
+
+
+def test_autograd_sees_an_update_in_place(sim):
+    x, w = torch.randn(2, 32), torch.ones(32, requires_grad=True)
+    loss = (x * w).sum()
+    ops.quantize_in_place(x, "e2m1")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_prepared_weight_needs_no_gradient(sim):
+    pair = torch.ones(8, 16).to(ref.E4M3), torch.nn.Parameter(torch.ones(1, 1))
+    weight = ops.prepare_weight(pair)
+    assert not weight.codes.requires_grad and not weight.scales.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracers_record_the_call(sim):
+    x, other = torch.randn(2, 2, 16)
+    for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
+        assert_equal(trace(lambda x: ops.rms_norm(x))(other), ops.rms_norm(other))
+
+
+def test_a_lazily_negated_view(sim):
+    x = torch.randn(2, 16, dtype=torch.complex64).conj().imag
+    assert_equal(ops.rms_norm(x), ops.rms_norm(x.resolve_neg()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_forward_mode_is_refused(sim):
+    x = torch.ones(2, 8)
+    with forward_ad.dual_level(), pytest.raises(tilewright.ArgumentError, match="forward-mode"):
+        ops.rms_norm(forward_ad.make_dual(x, x))
+
+
+def test_torch_knows_the_operators_before_their_first_call():
+    script = "import torch, tilewright.ops; torch.ops.tilewright.swiglu_quantize"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_numpy_arrays(sim):
@@ -89,10 +137,28 @@ def test_after_precompile_no_number_of_rows_compiles(target, forbid):
         assert ops.linear(ops.rms_norm(ref.varied(rows, 272), w), weight).shape == (rows, 136)
 
 
+def test_one_rehearsed_row_stands_for_any_number_in_its_layout(target, forbid):
+    wide, weight = ref.varied(132, 259), ops.prepare_weight(ref.varied(64, 256))
+    codes, scales = ops.quantize(wide[:, :256], scale="pow2")
+
+    def model(rows):
+        ops.rms_norm(wide[:rows, :256])
+        ops.rms_norm(wide[:rows, :256:2])
+        return ops.linear((codes[:rows], scales[:rows].T.contiguous().T), weight)
+
+    ops.precompile(lambda: model(1))
+    forbid()
+    assert [len(model(rows)) for rows in (2, 64, 67, 132)] == [2, 64, 67, 132]
+    with pytest.raises(tilewright.ArgumentError, match="to be precompiled, `x` needs a row"):
+        ops.precompile(lambda: model(0))
+
+
 def test_a_forbidden_compile_is_an_error_and_can_be_allowed_again(sim, forbid):
     x = torch.ones(2, 1234)
     forbid()
-    with pytest.raises(tilewright.CompileError, match="`rms_norm` must be compiled, and compiling"):
+    with pytest.raises(
+        tilewright.CompileError, match=r"(?s)must be compiled.*float32 of shape \(2, 1234"
+    ):
         ops.rms_norm(x)
     forbid(False)
     assert_equal(ops.rms_norm(x, eps=0.0), x)

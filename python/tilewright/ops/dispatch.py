@@ -32,6 +32,8 @@ _core.set_library_folders(targets.nvrtc_folders())
 
 def describe_to_torch(name: str, results: Callable[..., Any], gradients: Any = None) -> None:
     _for_torch[name] = _ForTorch(results, gradients)
+    if "torch" in sys.modules:
+        _define(name)  # An exported program may name it before anything has called it.
 
 
 def type_name(dtype: Any) -> Any:
@@ -47,15 +49,23 @@ def call(name: str, *arguments: Any) -> Any:
     return _run(name, *arguments)
 
 
+def mark_updated(x: Any) -> None:
+    """So that autograd refuses to use what it had saved of the tensor."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor) and not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(x)
+
+
 def _is_watched(torch: Any, arguments: tuple[Any, ...]) -> bool:
-    """By autograd, or by a subclass of tensors such as those that tracing makes."""
-    plain = (torch.Tensor, torch.nn.Parameter)
-    for x in arguments:
-        if (requires_grad := getattr(x, "requires_grad", None)) is not None and (
-            type(x) not in plain or (requires_grad and torch.is_grad_enabled())
-        ):
-            return True
-    return False
+    """By autograd or a tracer; or a tensor is more than its memory."""
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 and any(forward.unpack_dual(x)[1] is not None for x in tensors):
+        raise _core.ArgumentError(here().describe("the operators have no forward-mode gradients"))
+    if tensors and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
+        return True
+    plain, records = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
+    return any(type(x) not in plain or (records and x.requires_grad) or x.is_neg() for x in tensors)
 
 
 def _run(name: str, *arguments: Any) -> Any:
@@ -78,7 +88,7 @@ def _schema(operator: _core.Operator) -> str:
 
 @constant
 def _define(name: str) -> str:
-    """Gives its name in torch. Asked for a gradient that it lacks, it raises an error."""
+    """Gives its name in torch."""
     import torch
 
     operator, (results, gradients) = _core.operators[name], _for_torch[name]
@@ -92,10 +102,36 @@ def _define(name: str) -> str:
             )
             defined.register_fake(results)
             if gradients:
-                defined.register_autograd(
-                    functools.partial(_backward, gradients), setup_context=_save
-                )
+                backward = functools.partial(_backward, gradients)
+                defined.register_autograd(backward, setup_context=_save)
+            elif operator.results:
+                defined.register_autograd(_refusing(torch, name), setup_context=_note_shapes)
     return name
+
+
+def _refusing(torch: Any, name: str) -> Callable[..., tuple[Any, ...]]:
+    """A backward pass that fails when it runs. `torch.compile` traces it even if it never does."""
+
+    def refuse(dy: Any, shape: list[int]) -> Any:
+        raise RuntimeError(f"`tilewright.ops.{name}` has no gradient")
+
+    missing = torch.library.custom_op(
+        f"tilewright::{name}_has_no_gradient",
+        refuse,
+        mutates_args=[],
+        schema="(Tensor dy, SymInt[] shape) -> Tensor",
+    )
+    missing.register_fake(lambda dy, shape: dy.new_empty(shape, dtype=torch.float32))
+
+    def backward(ctx: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
+        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        return tuple(missing(dy, shape) if is_needed else None for shape, is_needed in pairs)
+
+    return backward
+
+
+def _note_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.shapes = [getattr(x, "shape", None) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

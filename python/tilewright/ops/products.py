@@ -19,8 +19,12 @@ _STATE_VERSION = 1
 class PreparedWeight:
     """What `prepare_weight` gives. Its tensors must not be written to."""
 
-    def __init__(self, format: str, codes: Tensor, scales: Tensor) -> None:
-        self.format, self.codes, self.scales = format, codes, scales
+    format: str
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, *arguments: Any) -> None:
+        raise _core.ArgumentError(here().describe("prepared weights come from `prepare_weight`"))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,6 +36,10 @@ class PreparedWeight:
 
     def __repr__(self) -> str:
         return f"PreparedWeight({self.format!r}, {self.shape})"
+
+    def to(self, device: Any) -> PreparedWeight:
+        """A copy on a device, of a weight whose tensors are torch's."""
+        return prepare_weight((self.codes.to(device), self.scales.to(device)), self.format)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for `torch.save` and its like."""
@@ -45,7 +53,7 @@ class PreparedWeight:
             found = f"version {state.get('version')!r} with the keys {', '.join(map(str, state))}"
             message = f"a prepared weight's state must be of version {_STATE_VERSION}, not {found}"
             raise _core.ArgumentError(here().describe(message))
-        return prepare_weight(state["codes"], state["format"], state["scales"])
+        return prepare_weight((state["codes"], state["scales"]), state["format"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PreparedWeight.from_state_dict, (self.state_dict(),)
@@ -69,12 +77,15 @@ def matmul(
 
 
 def prepare_weight(
-    weight: Tensor, format: str = "fp8_block", scales: Tensor | None = None
+    weight: Tensor | tuple[Tensor, Tensor], format: str = "fp8_block"
 ) -> PreparedWeight:
-    """Quantises N x K floats; or copies e4m3 codes with a scale for each 128 x 128 or 1 x 128."""
-    if hasattr(weight, "detach"):
-        weight = weight.detach()
-    return PreparedWeight(format, *call("prepare_weight", weight, format, scales))
+    """Quantises N x K floats; or copies e4m3 codes and a scale for each 128 x 128 or 1 x 128."""
+    given = weight if _is_pair(weight) else (weight, None)
+    values, scales = (x.detach() if hasattr(x, "detach") else x for x in given)
+    codes, scales = call("prepare_weight", values, format, scales)
+    prepared = object.__new__(PreparedWeight)
+    prepared.format, prepared.codes, prepared.scales = format, codes, scales
+    return prepared
 
 
 def linear(

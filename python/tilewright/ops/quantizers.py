@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import _core
-from tilewright.ops.dispatch import Tensor, call, describe_to_torch, empty
+from tilewright.ops.dispatch import Tensor, call, describe_to_torch, empty, mark_updated
 
 
 def quantize(
@@ -36,6 +36,7 @@ def quantize_in_place(
 ) -> Tensor:
     """Replaces each value by its code times its scale, and gives `x`."""
     call("quantize_in_place", x, format, group, scale, amax_floor)
+    mark_updated(x)
     return x
 
 

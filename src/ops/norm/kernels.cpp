@@ -97,16 +97,16 @@ Kernel NormBackwardRecipe::build() const {
     const PartialSums dw(work, all_dw, first);
     std::optional<PartialSums> db;
     if (norm.is_centred) db.emplace(work, all_db, first);
+    const Rows::Value weight =
+        work.in_registers("weights", [&](const Expr&, const Expr& j) { return w.value_or(j, 1); });
 
-    for (const Expr& trip : pipelined(ceil_div(count - first, partial_rows), {.stages = 4})) {
+    for (const Expr& trip : pipelined(ceil_div(count - first, partial_rows), {.stages = 2})) {
       const Expr top = trip * partial_rows + first;
       const Rows::Value held =
           work.in_shared("x_rows", [&](const Expr& i, const Expr& j) { return x(top + i, j); });
       const Rows::Value g =
           work.in_shared("dy_rows", [&](const Expr& i, const Expr& j) { return dy(top + i, j); });
-      const Rows::Value u = [&](const Expr& i, const Expr& j) {
-        return g(i, j) * w.value_or(j, 1);
-      };
+      const Rows::Value u = [&](const Expr& i, const Expr& j) { return g(i, j) * weight(i, j); };
       const Normalised n = normalise(work, norm.is_centred, work.in_registers("held", held), eps);
       const Tile along =
           work.mean("along", [&](const Expr& i, const Expr& j) { return u(i, j) * n.value(i, j); });

@@ -57,7 +57,9 @@ Multiplication quantized(Call& call, Multiplication work) {
   const int64_t rows = work.a.rows();
   const int64_t columns = work.a.columns();
   const Strided codes = call.workspace(e4m3, rows, columns);
-  work.a_scales = call.workspace(f32, pieces(columns, kScaleGroup), rows).transposed();
+  work.a_scales = call.workspace(f32, pieces(columns, kScaleGroup), round_up(rows, 4)).transposed();
+  work.a_scales.shape[0] = rows;
+  work.are_a_scales_padded = true;
   quantize_into(call, Scheme(), work.least_amax, work.a, codes, work.a_scales);
   work.a = codes;
   return work;
@@ -68,7 +70,7 @@ Multiplication quantized(Call& call, Multiplication work) {
 PreparedWeight prepare_weight(const TensorView& weight, std::string_view format,
                               const LaunchOptions& launch, const Loc& loc) {
   Call call("prepare_weight", weight, launch, loc, Call::Always);
-  if (weight.type == e4m3) call.refuse("a weight of codes needs its `scales`");
+  if (weight.type == e4m3) call.refuse("a weight of codes needs its scales: give it as a pair");
   const Strided floats = call.rows(read_matrix(call, weight, kFloats));
   return prepare(
       call, format, floats, kScaleGroup, [&](const Strided& codes, const Strided& scales) {
@@ -118,7 +120,9 @@ Array linear(const Activations& x, const QuantizedView& weight, bool is_prepared
     return out;
   }
   // A few rows are quantised sooner by every block than by a launch of their own.
-  const int64_t fused = work.suits_ring(call.machine()) && k % 16 == 0 ? kMostQuantisedRows : 0;
+  const bool can_fuse =
+      work.suits_ring(call.machine()) && k % 16 == 0 && work.columns() <= kMostQuantisingColumns;
+  const int64_t fused = can_fuse ? kMostQuantisedRows : 0;
   if (fused > 0 && (work.a.rows() <= fused || call.is_rehearsal())) {
     Multiplication at_once = work;
     at_once.product.unquantised = work.a.type;
@@ -130,6 +134,7 @@ Array linear(const Activations& x, const QuantizedView& weight, bool is_prepared
 
 Array linear(const Activations& x, const PreparedWeight& weight, const LinearOptions& options,
              const LaunchOptions& launch, const Loc& loc) {
+  Checker("linear", loc).choose("weight.format", weight.format, {"fp8_block"});
   return linear(x, {weight.codes, weight.scales}, true, options, launch, loc);
 }
 

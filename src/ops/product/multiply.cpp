@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/product/schedule.h"
+#include "support/integers.h"
 
 namespace tilewright::ops {
 namespace {
@@ -12,6 +13,13 @@ constexpr int kFewRows = 32;
 bool suits_tma(const Strided& matrix) {
   return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
          matrix.strides[0] * matrix.type.bytes() % 16 == 0;
+}
+
+/// Only for a rehearsal: scales that TMA could load.
+Strided padded_like(Strided scales) {
+  scales.data = static_cast<char*>(scales.data) - reinterpret_cast<uintptr_t>(scales.data) % 16;
+  scales.strides = {1, round_up(scales.rows(), 4)};
+  return scales;
 }
 
 }  // namespace
@@ -25,8 +33,14 @@ Array Multiplication::add_result(Call& call, const TensorView& like, const Maybe
     product.activation = static_cast<Activation>(
         1 + call.choose("activation", activation, {"relu", "gelu", "gelu_tanh", "silu"}));
   }
+  const auto is_one = [](int64_t extent) { return extent == 1; };
   product.has_bias_rows = given_bias && given_bias->shape.size() > 1;
-  if (product.has_bias_rows) {
+  if (product.has_bias_rows && !std::ranges::equal(given_bias->shape, shape) &&
+      given_bias->shape.back() == columns() &&
+      std::all_of(given_bias->shape.begin(), given_bias->shape.end() - 1, is_one)) {
+    product.has_bias_rows = false;
+    bias = call.rows("bias", *given_bias, kFloats).flat();
+  } else if (product.has_bias_rows) {
     call.expect_shape("bias", *given_bias, shape, "or be one row of that");
     bias = call.rows("bias", *given_bias, kFloats);
   } else {
@@ -52,7 +66,18 @@ void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_
     if (!suits_ring(call.machine())) return launch(PlainRecipe{product, rows <= kFewRows});
     const auto [tiling, blocks, lead] =
         choose_schedule(product, {rows, columns(), a.columns()}, call.machine().processors);
-    launch(RingRecipe{product, tiling}, least_amax, blocks, lead);
+    const Strided by_group = a_scales.transposed();
+    const bool can_load = !a_scales.is_absent() && a_scales.type == f32 && tiling.rows % 32 == 0;
+    const bool loads = can_load && by_group.strides[1] == 1 && by_group.strides[0] >= a.rows() &&
+                       suits_tma(by_group);
+    launch(RingRecipe{product, tiling, loads}, loads ? by_group : Strided(), least_amax, blocks,
+           lead);
+    // With other numbers of rows, the same layout may have another alignment.
+    if (call.is_rehearsal() && can_load && !are_a_scales_padded) {
+      const Strided padded = padded_like(a_scales).transposed();
+      launch(RingRecipe{product, tiling, !loads}, loads ? Strided() : padded, least_amax, blocks,
+             lead);
+    }
   };
   if (!call.is_rehearsal()) return launch_for(a.rows());
   for (const int64_t rows : telling_row_counts()) launch_for(std::clamp(rows, fewest, most));

@@ -10,6 +10,7 @@ struct Multiplication {
   Product product;
   Strided a, b, bias, a_scales, b_scales;
   double least_amax = 0;
+  bool are_a_scales_padded = false;  ///< So that they suit TMA for any number of rows.
 
   int64_t columns() const { return product.transpose_b ? b.rows() : b.columns(); }
   /// Checks and takes what is done to the sums, and allocates the result. `like` is the tensor of

@@ -34,8 +34,8 @@ class Turn {
 };
 
 struct RingBlock : RingRecipe {
-  RingBlock(const RingRecipe& recipe, const Operands& operands, const std::array<Expr, 2>& block,
-            const Expr& blocks);
+  RingBlock(const RingRecipe& recipe, const Operands& operands, const Tensor& scales_by_group,
+            const std::array<Expr, 2>& block, const Expr& blocks);
 
   Corner corner(const Expr& round) const;
   Expr turn(const Expr& round, const Expr& step) const { return round * steps + step; }
@@ -47,13 +47,14 @@ struct RingBlock : RingRecipe {
   Expr blocks, rank;
   Expr down, across;  ///< Tiles.
   Expr rounds, first_step, steps;
+  Tensor scales_by_group;  ///< Of `a`.
   Tile a_tiles, b_tiles, a_scales, b_scales;
   Ring ring;
 };
 
-/// One warp, which loads the operands by TMA.
+/// One warp, which loads `b` by TMA.
 void produce(const RingBlock& block, const Expr& lead);
-/// `kFeeders` warps, which take turns to bring the scales, and to quantise `a` if that is to do.
+/// `kFeeders` warps, which take turns to load or quantise `a`, and to bring the scales.
 void feed(const RingBlock& block, const Expr& least_amax);
 /// Whole warpgroups, which multiply and store.
 void consume(const RingBlock& block);

@@ -9,6 +9,12 @@ struct Chunk {
   Tile total;
 };
 
+/// One step's scales, in registers.
+struct Factors {
+  Tile of_rows;
+  std::vector<Tile> of_columns;  ///< For each chunk.
+};
+
 class Consumer {
  public:
   explicit Consumer(const RingBlock& block)
@@ -25,6 +31,9 @@ class Consumer {
     // Scaled sums wait for their store where they are. Others make room for the next tile's.
     if (defers() && !block.product.is_scaled())
       packed_ = accumulator("packed", block.product.out, tiling_.columns);
+    if (block.product.is_scaled() && tiling_.is_persistent() && chunks_.size() == 1 &&
+        block.scale_span() > 1)
+      coming_ = factors();
   }
 
   void run() const {
@@ -46,9 +55,6 @@ class Consumer {
   bool defers() const {
     return tiling_.is_persistent() && (block_.product.is_scaled() || block_.product.out.bits == 16);
   }
-
-  /// Whether the next turn is awaited while this one's gemm runs.
-  bool looks_ahead() const { return tiling_.is_persistent(); }
 
   // An accumulator is the transpose of its chunk if the operands are swapped.
 
@@ -97,42 +103,92 @@ class Consumer {
     if (packed_) finish(chunk, block_.corner(round), *packed_);
   }
 
+  Factors factors() const {
+    Factors held{fragment("of_rows", f32, {block_.a_rows()}), {}};
+    for (const Chunk& chunk : chunks_)
+      held.of_columns.push_back(fragment("of_columns", f32, {chunk.width / block_.scale_span()}));
+    return held;
+  }
+
+  void read_factors(const Expr& slot, const Factors& into) const {
+    copy(block_.a_scales.at(slot, all), into.of_rows);
+    for (size_t c = 0; c < chunks_.size(); ++c)
+      copy(block_.b_scales.at(slot, chunks_[c].first / block_.scale_span()), into.of_columns[c]);
+  }
+
+  void look_ahead(const Expr& turn) const {
+    const Expr slot = ring_.wait(turn);
+    if (coming_) read_factors(slot, *coming_);
+  }
+
   void add_scaled_products(const Expr& round) const {
-    for (Taken _ : when(looks_ahead() && round == 0)) ring_.wait(0);
+    for (Taken _ : when(tiling_.is_persistent() && round == 0)) look_ahead(0);
     if (defers()) {
       add_group(round, 0, block_.corner(round - 1));
     } else {
       for (const Chunk& chunk : chunks_) clear(chunk.total);
     }
+    if (block_.pairs_steps()) {
+      for ([[maybe_unused]] const Expr& pair : serial(block_.steps / 2)) add_groups(2);
+      for (Taken _ : when(block_.steps % 2 == 1)) add_groups(1);
+      return;
+    }
     for (const Expr& step : serial(defers() ? 1 : 0, block_.steps, 1)) add_group(round, step, {});
   }
 
+  /// A small tile's gemm takes less time than the waits around it, so several are started at once.
+  void add_groups(int count) const {
+    std::vector<std::tuple<Expr, Tile, Factors>> started;
+    for (int i = 0; i < count; ++i) {
+      const auto& [turn, part, own] =
+          started.emplace_back(next_.now(), accumulator("part", f32, tiling_.columns), factors());
+      const Expr slot = ring_.wait(turn);
+      read_factors(slot, own);
+      start_gemm(chunks_[0], slot, part, true);
+      next_.advance();
+    }
+    for (const auto& [turn, part, own] : started) {
+      wait_for_gemms(--count);
+      ring_.release(turn);
+      promote(0, part, own, false);
+    }
+  }
+
+  void promote(size_t c, const Tile& part, const Factors& by, bool replaces) const {
+    const Tile& total = chunks_[c].total;
+    for_each(total, [&](auto i, auto j, auto row, auto column) {
+      const Expr term =
+          by.of_rows(row) * by.of_columns[c](column / block_.scale_span()) * part(i, j);
+      total(i, j) = replaces ? term : total(i, j) + term;
+    });
+  }
+
   /// A group's products are summed apart, and then scaled into the totals. With a `previous` tile,
-  /// they replace that one's, which are stored meanwhile.
+  /// they replace that one's, which are stored meanwhile. A persistent block awaits each turn while
+  /// the one before is multiplied.
   void add_group(const Expr& round, const Expr& step, const std::optional<Corner>& previous) const {
-    const int span = block_.scale_span();
     const Expr turn = next_.now();
-    const Expr slot = looks_ahead() ? turn % block_.stages() : ring_.wait(turn);
-    const Tile of_rows = fragment("of_rows", f32, {block_.a_rows()});
+    const Expr slot = tiling_.is_persistent() ? turn % block_.stages() : ring_.wait(turn);
+    const Factors own = factors();
+    if (coming_) {
+      copy(coming_->of_rows, own.of_rows);
+      copy(coming_->of_columns[0], own.of_columns[0]);
+    }
     const Tile part = accumulator("part", f32, chunks_[0].width);
-    for (const Chunk& chunk : chunks_) {
-      const bool is_last = &chunk == &chunks_.back();
-      const Tile of_columns = fragment("of_columns", f32, {chunk.width / span});
+    for (size_t c = 0; c < chunks_.size(); ++c) {
+      const Chunk& chunk = chunks_[c];
+      const bool is_last = c + 1 == chunks_.size();
       start_gemm(chunk, slot, part, true);
       if (previous) {
         for (Taken _ : when(round > 0)) store(chunk, *previous);
       }
-      if (chunk.first == 0) copy(block_.a_scales.at(slot, all), of_rows);
-      copy(block_.b_scales.at(slot, chunk.first / span), of_columns);
+      if (c == 0 && !coming_) read_factors(slot, own);
       if (is_last) next_.advance();
       const Expr goes_on = step + 1 < block_.steps || round + 1 < block_.rounds;
-      for (Taken _ : when(is_last && looks_ahead() && goes_on)) ring_.wait(next_.now());
+      for (Taken _ : when(is_last && tiling_.is_persistent() && goes_on)) look_ahead(next_.now());
       wait_for_gemms(0);
       if (is_last) ring_.release(turn);
-      for_each(chunk.total, [&](auto i, auto j, auto row, auto column) {
-        const Expr term = of_rows(row) * of_columns(column / span) * part(i, j);
-        chunk.total(i, j) = previous ? term : chunk.total(i, j) + term;
-      });
+      promote(c, part, own, previous.has_value());
     }
   }
 
@@ -146,8 +202,10 @@ class Consumer {
   void store(const Chunk& chunk, const Corner& corner) const {
     if (!packed_) finish(chunk, corner, chunk.total);
     const Tile& results = packed_.value_or(chunk.total);
+    // A small result that stayed in L2 would be written back while the next kernel waits to store.
+    const TmaOptions options{tiling_.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
     if (!tiling_.is_swapped())
-      return start_store(results, o_.out.at(corner.top, corner.left + chunk.first));
+      return start_store(results, o_.out.at(corner.top, corner.left + chunk.first), options);
     for_each(results, [&](auto i, auto j, auto row, auto column) {
       for (Taken _ : when(row < tiling_.rows))
         o_.out(corner.top + row, corner.left + column) = results(i, j);
@@ -195,6 +253,8 @@ class Consumer {
   Turn next_;
   std::vector<Chunk> chunks_;
   std::optional<Tile> packed_;
+  /// Read a step early, or ptxas puts the wait for them among the instructions of the gemm.
+  std::optional<Factors> coming_;
 };
 
 }  // namespace

@@ -35,7 +35,8 @@ void warm_up(const RingBlock& block) {
 }  // namespace
 
 RingBlock::RingBlock(const RingRecipe& recipe, const Operands& operands,
-                     const std::array<Expr, 2>& block, const Expr& blocks)
+                     const Tensor& scales_by_group, const std::array<Expr, 2>& block,
+                     const Expr& blocks)
     : RingRecipe(recipe),
       o(operands),
       index{block[0] / tiling.split, block[1]},
@@ -51,11 +52,12 @@ RingBlock::RingBlock(const RingRecipe& recipe, const Operands& operands,
                      : computed_once("first_step", ceil_div(o.k, depth()) * rank / tiling.split)),
       steps(
           computed_once("steps", ceil_div(o.k, depth()) * (rank + 1) / tiling.split - first_step)),
+      scales_by_group(scales_by_group),
       a_tiles(shared("a_tiles", product.operand, {stages(), a_rows(), depth()})),
       b_tiles(allocate_b(recipe)),
       a_scales(shared("a_factors", f32, {stages(), a_rows()})),
       b_scales(shared("b_factors", f32, {stages(), tiling.columns / scale_span()})),
-      ring(stages(), product.is_scaled() ? 2 : 1, tiling.consumers()) {
+      ring(stages(), 2, tiling.consumers()) {
   assume(rounds > 0 && steps > 0);
   if (product.unquantised) assume(o.k % 16 == 0);
 }
@@ -81,25 +83,30 @@ Kernel RingRecipe::build() const {
   KernelBuilder kernel(format("product_{}x{}", tiling.rows, tiling.columns),
                        {.implicit_barriers = false});
   const Operands operands(kernel, product);
+  const Tensor scales_by_group =
+      declare_rows(kernel, "scales_by_group", f32, kernel.dynamic("groups"), operands.m);
   const Expr least_amax = kernel.scalar("least_amax", f32);
   const Expr blocks = kernel.scalar("blocks", i32);
   const Expr lead = kernel.scalar("lead", i32);
   const int consumers = tiling.consumers();
-  const bool moves_registers =
-      registers_needed() + 32 > Gpu::registers(threads() * tiling.residents) &&
-      registers_available() > Gpu::registers(threads() * tiling.residents);
+  const int entry = Gpu::registers(threads() * tiling.residents);
+  const int wanted =
+      registers_needed() + 32 + (pairs_steps() ? a_rows() * tiling.columns / consumers : 0);
+  const bool moves_registers = wanted > entry && registers_available() > entry;
 
   const GridOptions options{threads(), {tiling.split, 1, 1}, tiling.residents};
   const bool persists = tiling.is_persistent();
   const Expr down = persists ? blocks : ceil_div(operands.m, tiling.rows) * tiling.split;
   for (const auto& index :
        grid({down, persists ? 1 : ceil_div(operands.n, tiling.columns)}, options)) {
-    const RingBlock block(*this, operands, index, blocks);
+    const RingBlock block(*this, operands, scales_by_group, index, blocks);
     for (Taken _ :
          role({consumers, threads() - consumers, moves_registers ? producer_registers() : 0})) {
       for (Taken _ : role({consumers, kWarpSize})) produce(block, lead);
-      if (product.is_scaled()) {
-        for (Taken _ : role({consumers + kWarpSize, kFeeders * kWarpSize})) feed(block, least_amax);
+      // A role loads by TMA as one, so feeders that load have a role each.
+      const int each = (product.unquantised ? kFeeders : 1) * kWarpSize;
+      for (int first = consumers + kWarpSize; first < threads(); first += each) {
+        for (Taken _ : role({first, each})) feed(block, least_amax);
       }
     }
     for (Taken _ : role({0, consumers, moves_registers ? registers_available() : 0})) {

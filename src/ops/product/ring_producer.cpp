@@ -7,8 +7,11 @@ namespace tilewright::ops {
 namespace {
 
 /// TMA is slow to fill rows that do not exist, so the last tile gets only the quarters that do.
-void load_a(const RingBlock& block, const Expr& top, const Expr& start, const Expr& slot,
+void load_a(const RingBlock& block, const Expr& top, const Expr& group, const Expr& slot,
             const Element& barrier) {
+  if (block.loads_a_scales)
+    start_load(block.scales_by_group.at(group, top), block.a_scales.at(slot, all), barrier);
+  const Expr start = group * block.depth();
   const int rows = block.tiling.rows;
   const int piece = rows % 32 == 0 ? rows / 4 : rows;
   const auto load = [&](const Expr& first, int count) {
@@ -23,6 +26,15 @@ void load_a(const RingBlock& block, const Expr& top, const Expr& start, const Ex
   }
 }
 
+/// How many steps a feeder takes at once, if it holds `count` values of each.
+int batch_for(const RingBlock& block, int count) {
+  if (!block.product.is_scaled()) return 1;
+  if (block.product.unquantised) return std::clamp(68 / count, 1, 6);
+  // It acquires all their slots before it commits one, so they must lie well within a lap.
+  const int most = std::min(1 + (block.stages() - kFeeders) / kFeeders, 6);
+  return std::clamp((block.producer_registers() / 8 * 3 - 5) / count, 1, most);
+}
+
 /// A feeder fetches several of its steps into registers at once, to hide their latency, and then
 /// deposits each as its slot comes free.
 class Feeder {
@@ -31,15 +43,11 @@ class Feeder {
       : block_(block),
         least_amax_(least_amax),
         is_quantising_(block.product.unquantised.has_value()),
-        a_count_(static_cast<int>(is_quantising_
-                                      ? pieces(block.tiling.rows, kWarpSize / kTeam) * kRun
-                                      : pieces(block.tiling.rows, kWarpSize))),
+        a_count_(held_of_a(block)),
         b_count_(static_cast<int>(pieces(block.tiling.columns / block.scale_span(), kWarpSize))),
-        batch_(std::clamp(
-            (is_quantising_ ? 68 : block.producer_registers() / 8 * 3 - 5) / (a_count_ + b_count_),
-            1, 6)),
+        batch_(batch_for(block, a_count_ + b_count_)),
         a_(local("a_held", block.product.unquantised.value_or(block.product.a_scale),
-                 {batch_, a_count_})),
+                 {batch_, std::max(a_count_, 1)})),
         b_(local("b_held", block.product.b_scale, {batch_, b_count_})) {}
 
   int batch() const { return batch_; }
@@ -74,6 +82,12 @@ class Feeder {
   // A team of lanes quantises a group, and each has a run of it.
   static constexpr int kTeam = 8;
   static constexpr int kRun = kScaleGroup / kTeam;
+
+  static int held_of_a(const RingBlock& block) {
+    const int rows = block.tiling.rows;
+    if (block.product.unquantised) return static_cast<int>(pieces(rows, kWarpSize / kTeam)) * kRun;
+    return block.loads_a_scales ? 0 : static_cast<int>(pieces(rows, kWarpSize));
+  }
 
   static Expr lane() { return thread_index() % kWarpSize; }
   static Expr entry(int i) { return i * kWarpSize + lane(); }
@@ -110,34 +124,19 @@ class Feeder {
 void produce(const RingBlock& block, const Expr& lead) {
   const Expr trigger = max(block.steps - 1 - lead, 0);
   // With one row of tiles, no other block reads the same weights.
-  const TmaOptions of_b{block.tiling.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
-  const auto load_b = [&](const Expr& left, const Expr& step, const Expr& turn, const Expr& slot) {
-    const Expr start = (block.first_step + step) * block.depth();
-    start_load(block.product.transpose_b ? block.o.b.at(left, start) : block.o.b.at(start, left),
-               block.b_tiles.at(slot, all, all), block.ring.barrier(turn), of_b);
-    for (Taken _ : when(step == trigger)) allow_next_launch();
-  };
-
-  const Expr ahead = block.product.is_b_settled ? min(block.steps, block.stages()) : 0;
+  const TmaOptions options{block.tiling.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
   const Turn next(block.stages());
   for (const Expr& round : serial(block.rounds)) {
-    const Corner corner = block.corner(round);
-    for (Taken _ : when(round == 0)) {
-      for (const Expr& step : serial(ahead)) {
-        assume(step < block.stages());
-        load_b(corner.left, step, step, step);
-      }
-      wait_for_previous_launch();
-    }
+    const Expr left = block.corner(round).left;
+    if (!block.product.is_b_settled) wait_for_previous_launch();
     for (const Expr& step : serial(block.steps)) {
+      const Expr start = (block.first_step + step) * block.depth();
       const Expr turn = next.now();
-      const Expr slot = block.ring.acquire(turn);
-      if (!block.product.unquantised) {
-        load_a(block, corner.top, (block.first_step + step) * block.depth(), slot,
-               block.ring.barrier(turn));
-      }
-      for (Taken _ : when(round > 0 || step >= ahead)) load_b(corner.left, step, turn, slot);
+      start_load(block.product.transpose_b ? block.o.b.at(left, start) : block.o.b.at(start, left),
+                 block.b_tiles.at(block.ring.acquire(turn), all, all), block.ring.barrier(turn),
+                 options);
       block.commit(turn);
+      for (Taken _ : when(step == trigger)) allow_next_launch();
       next.advance();
     }
   }
@@ -152,17 +151,28 @@ void feed(const RingBlock& block, const Expr& least_amax) {
     // A warp's turns are never more than a lap apart, which its waits could not tell from none.
     const Expr own = (warp - block.turn(round, 0)) % kFeeders;
     for (const Expr& first : serial(own, block.steps, kFeeders * feeder.batch())) {
-      for (int place = 0; place < feeder.batch(); ++place) {
+      const auto for_each_step = [&](auto action) {
+        for (int place = 0; place < feeder.batch(); ++place) {
+          const Expr step = first + place * kFeeders;
+          for (Taken _ : when(step < block.steps)) action(place, step, block.turn(round, step));
+        }
+      };
+      for (int place = 0; place < feeder.batch() && block.product.is_scaled(); ++place) {
         const Expr step = min(first + place * kFeeders, block.steps - 1);
         feeder.fetch(place, corner, block.first_step + step);
       }
-      for (int place = 0; place < feeder.batch(); ++place) {
-        const Expr step = first + place * kFeeders;
-        for (Taken _ : when(step < block.steps)) {
-          feeder.deposit(place, block.ring.acquire(block.turn(round, step)));
-          block.commit(block.turn(round, step));
-        }
+      if (!block.product.unquantised) {
+        for_each_step([&](int, const Expr& step, const Expr& turn) {
+          load_a(block, corner.top, block.first_step + step, block.ring.acquire(turn),
+                 block.ring.barrier(turn));
+        });
       }
+      for_each_step([&](int place, const Expr&, const Expr& turn) {
+        const Expr slot =
+            block.product.unquantised ? block.ring.acquire(turn) : turn % block.stages();
+        if (block.product.is_scaled()) feeder.deposit(place, slot);
+        block.commit(turn);
+      });
     }
   }
 }

@@ -7,6 +7,8 @@ namespace tilewright::ops {
 
 /// The most rows that a product's kernel quantises by itself.
 inline constexpr int kMostQuantisedRows = 8;
+/// And the most columns. Such a kernel has a block for each tile, and a grid has only so many.
+inline constexpr int64_t kMostQuantisingColumns = int64_t{65535} * 128;
 
 struct Schedule {
   Tiling tiling;

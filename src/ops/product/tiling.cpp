@@ -13,20 +13,15 @@ constexpr int kMostStages = 20;
 
 /// What the compiler sets aside for each warp that stores accumulators by TMA.
 int staging_bytes(const RingRecipe& recipe) {
-  const Tiling& t = recipe.tiling;
-  const int across = t.consumers() / kWarpgroupSize / (t.rows / 64);
   std::set<int> widths;
   for (const int chunk : recipe.chunks())
-    widths.insert(std::gcd(128, chunk / across * recipe.product.out.bytes()));
+    widths.insert(std::gcd(128, chunk * recipe.product.out.bytes()));
   return 2 * 16 * std::accumulate(widths.begin(), widths.end(), 0);
 }
 
 }  // namespace
 
-int Tiling::consumers() const {
-  if (is_swapped()) return columns / 64 * kWarpgroupSize;
-  return rows == 64 && columns < 128 ? kWarpgroupSize : 2 * kWarpgroupSize;
-}
+int Tiling::consumers() const { return (is_swapped() ? columns : rows) / 64 * kWarpgroupSize; }
 
 int Tiling::share() const { return static_cast<int>(round_up(pieces(columns, split), 8)); }
 
@@ -39,10 +34,7 @@ std::vector<int> RingRecipe::chunks() const {
   return {tiling.columns};
 }
 
-int RingRecipe::threads() const {
-  const bool needs_warpgroup = product.is_scaled() || tiling.consumers() > kWarpgroupSize;
-  return tiling.consumers() + (needs_warpgroup ? kWarpgroupSize : kWarpSize);
-}
+int RingRecipe::threads() const { return tiling.consumers() + kWarpgroupSize; }
 
 int RingRecipe::stages() const {
   constexpr int kReserved = 1024;  // For each resident block.
@@ -63,7 +55,7 @@ int RingRecipe::registers_needed() const {
   const int sums = held(tiling.columns);
   if (!product.is_scaled()) return sums + 32;
   const int by_column =
-      tiling.is_swapped() ? a_rows() / 4 : chunks()[0] / std::max(scale_span(), 4);
+      tiling.is_swapped() ? a_rows() / 4 : tiling.columns / std::max(scale_span(), 4);
   return sums + held(chunks()[0]) + by_column + 32;
 }
 
@@ -71,18 +63,22 @@ int RingRecipe::producer_registers() const { return registers_needed() > 216 ? 4
 
 int RingRecipe::registers_available() const {
   const int entry = Gpu::registers(threads() * tiling.residents);
-  if (threads() % kWarpgroupSize != 0 || product.unquantised) return entry;
+  if (product.unquantised) return entry;
   const int left = entry * threads() - producer_registers() * kWarpgroupSize;
   return std::min(left / tiling.consumers() / 8 * 8, 232);
 }
 
+bool RingRecipe::pairs_steps() const {
+  const int part = a_rows() * tiling.columns / tiling.consumers();
+  return product.is_scaled() && !tiling.is_persistent() && scale_span() > 1 &&
+         registers_needed() + part <= registers_available();
+}
+
 bool RingRecipe::is_possible() const {
   const Tiling& t = tiling;
-  const bool has_shape =
-      t.is_swapped()
-          ? (t.rows % 8 == 0 || product.unquantised) && (t.columns == 64 || t.columns == 128)
-          : t.rows <= 128 && t.columns % 16 == 0 && t.columns <= 256 &&
-                (t.rows == 128 || t.columns <= 128 || t.columns == 256);
+  const bool has_shape = t.is_swapped() ? (t.rows % 8 == 0 || product.unquantised) &&
+                                              (t.columns == 64 || t.columns == 128)
+                                        : t.rows <= 128 && t.columns % 16 == 0 && t.columns <= 256;
   return has_shape && (!product.unquantised || t.rows <= 16) &&
          (t.split - 1) * t.share() < t.columns && stages() >= kFeeders &&
          registers_needed() <= registers_available();

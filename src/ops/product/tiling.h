@@ -25,11 +25,14 @@ struct Tiling {
   bool operator==(const Tiling&) const = default;
 };
 
-/// It takes the `Operands`, then the least amax, the blocks if they are persistent, and the lead:
-/// how many stages before its last a block lets the next launch start.
+/// It takes the `Operands`; the transposed scales of `a`, if it loads them; the least amax; the
+/// blocks, if they are persistent; and the lead: how many stages before its last a block lets the
+/// next launch start.
 struct RingRecipe {
   Product product;
   Tiling tiling;
+  /// Whether TMA brings the scales of `a`, which is faster. It needs those of a group side by side.
+  bool loads_a_scales = false;
 
   /// A stage holds 128 bytes of each row.
   int depth() const { return 128 / product.operand.bytes(); }
@@ -45,6 +48,8 @@ struct RingRecipe {
   int registers_needed() const;
   int registers_available() const;
   int producer_registers() const;
+  /// Whether two steps of scaled products are in flight at once.
+  bool pairs_steps() const;
   bool is_possible() const;
 
   Kernel build() const;

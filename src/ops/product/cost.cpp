@@ -1,0 +1,121 @@
+// The constants are a least-squares fit to what `benchmarks/tilings.py --record` measures, weighted
+// toward the fastest tilings of each shape. Only differences between tilings mean anything.
+#include "ops/product/cost.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "support/integers.h"
+
+namespace tilewright::ops {
+namespace {
+
+constexpr double kMemoryBytes = 3e6;  ///< In a microsecond.
+
+/// Microseconds for a tile, of which some grow with its number of elements.
+struct ByArea {
+  double fixed, each;
+
+  double operator()(double area) const { return fixed + each * area; }
+};
+
+struct Costs {
+  ByArea step;           ///< From one step of a block to the next, if nothing is in its way.
+  double swapped_row;    ///< More, for each row, if the operands are swapped.
+  double tensor_cores;   ///< A multiprocessor's time for a step, for each element of the tile,
+  double shared_memory;  ///< and for each row and column.
+  double quantised_row;  ///< The feeders' time for a step.
+  double latency;        ///< From a slot's release until it is full again.
+  double l2_line;        ///< For each row and column of a step, in any block.
+  double power;          ///< For each element of a step, in any block. The clock sinks under load.
+  double written;        ///< What a byte of the result weighs against one that is read.
+  double read_again;  ///< The part of `b` that is gone from L2 when another row of tiles wants it.
+  ByArea block;       ///< To fill the ring, and to store.
+  ByArea round;       ///< Between the tiles of a persistent block.
+  ByArea split;       ///< To add up a cluster's sums.
+  double
+      narrow_store;  ///< For each element, and each further piece of a line that it is stored in.
+  double crowded;    ///< If no block of the next kernel can start before one of these ends.
+  double paired;     ///< If a cluster is two blocks, and a multiprocessor has room for two.
+};
+
+/// Scaled products of up to 16 rows, of up to 128 and of more; then those without scales.
+Costs costs_of(const Product& product, int64_t rows) {
+  const size_t column = !product.is_scaled() ? 3 : rows > 128 ? 2 : rows > 16 ? 1 : 0;
+  const auto of = [&](std::array<double, 4> row) { return row[column]; };
+  return {
+      .step = {of({0.0225, 0.118, 0.13, 0.106}), of({6.5e-7, 7.9e-7, 6e-7, 5.2e-7})},
+      .swapped_row = of({0.0133, 0.0054, 0, 0}),
+      .tensor_cores = of({1.3e-7, 6.6e-6, 1.3e-5, 1.66e-5}),
+      .shared_memory = of({1.38e-3, 1.24e-3, 5.9e-4, 5.3e-6}),
+      .quantised_row = 0.0336,
+      .latency = of({1.45, 1.72, 1.07, 1.22}),
+      .l2_line = of({5.3e-6, 2.8e-6, 9.6e-6, 1.02e-5}),
+      .power = of({1.68e-6, 3.2e-7, 6.8e-8, 2.75e-8}),
+      .written = of({0.04, 2.28, 0.55, 0.23}),
+      .read_again = of({0, 0.21, 0.04, 0.23}),
+      .block = {of({0.51, 0.32, 0.53, 0.23}), of({9.9e-4, 9.3e-5, 1.61e-4, 1.39e-4})},
+      .round = {of({0, 0, 0.36, 0.19}), of({0, 0, 1.63e-5, 4.3e-5})},
+      .split = {of({0.017, 1.04, 0.92, 1.06}), of({2.3e-4, 2.6e-4, 2.3e-4, 2.3e-4})},
+      .narrow_store = of({0, 1.78e-5, 1.72e-5, 1.66e-5}),
+      .crowded = of({0, 0.44, 0.15, 1.01}),
+      .paired = of({0.56, 0.51, 0, 0}),
+  };
+}
+
+/// A cluster lies within one group of 16 or 18 multiprocessors, so some of those are left over.
+int64_t usable(int processors, const Tiling& tiling) {
+  const int of_132 = tiling.split <= 2      ? 132
+                     : tiling.residents > 1 ? 124
+                     : tiling.split == 3    ? 117
+                                            : 120;
+  return std::max(processors * of_132 / 132, 1);
+}
+
+/// Limits that are near each other cost more than the largest alone.
+double soft_max(std::initializer_list<double> limits) {
+  double sum = 0;
+  for (const double limit : limits) sum += limit * limit * limit * limit;
+  return std::sqrt(std::sqrt(sum));
+}
+
+}  // namespace
+
+double estimate_microseconds(const RingRecipe& recipe, Sizes sizes, int processors) {
+  const Costs c = costs_of(recipe.product, sizes.m);
+  const Tiling& t = recipe.tiling;
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const int64_t down = pieces(sizes.m, t.rows);
+  const int64_t blocks = down * pieces(sizes.n, t.columns) * t.split;
+  const int64_t load = pieces(blocks, usable(processors, t));  // Of the busiest multiprocessor.
+  const double waves = real(pieces(load, t.residents));
+  const double steps = real(pieces(pieces(sizes.k, recipe.depth()), t.split));
+  const double area = recipe.a_rows() * t.columns;
+  const double sides = real(std::min<int64_t>(t.rows, sizes.m) + t.columns);
+  const double b_reads = down > 1 && !t.is_persistent() ? 1 + c.read_again : 1;
+  const double bytes =
+      real(sizes.k * recipe.product.operand.bytes()) * (real(sizes.m) + b_reads * real(sizes.n)) +
+      c.written * real(sizes.m) * real(sizes.n * recipe.product.out.bytes());
+
+  double time = soft_max({
+      steps * waves * (c.step(area) + (t.is_swapped() ? c.swapped_row * recipe.a_rows() : 0)),
+      steps * waves * c.latency / recipe.stages(),
+      steps * real(load) * (c.tensor_cores * area + c.shared_memory * sides),
+      steps * real(load) * (recipe.product.unquantised ? c.quantised_row * t.rows : 0),
+      steps * real(blocks) * c.l2_line * sides,
+      steps * real(blocks) * c.power * area,
+      bytes / kMemoryBytes,
+  });
+  time +=
+      t.is_persistent() ? c.block.each * area + (waves - 1) * c.round(area) : waves * c.block(area);
+  if (t.split > 1) {
+    time += waves * c.split(area);
+  } else if (!t.is_swapped()) {
+    const int piece = std::gcd(128, recipe.chunks()[0] * recipe.product.out.bytes());
+    time += waves * c.narrow_store * area * (128.0 / piece - 1);
+  }
+  if (t.split == 2 && t.residents == 2) time += c.paired;
+  return load >= t.residents ? time + c.crowded : time;
+}
+
+}  // namespace tilewright::ops
