@@ -233,9 +233,8 @@ def main():
             torch.cuda.empty_cache()
         for peer, ratios in by_peer.items():
             mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-            print(
-                f"  mean of {len(ratios)}: {mean:.3f} of {peer}; least {ratios[worst]:.3f}, at {worst}"
-            )
+            least = f"least {ratios[worst]:.3f}, at {worst}"
+            print(f"  mean of {len(ratios)}: {mean:.3f} of {peer}; {least}")
 
 
 if __name__ == "__main__":

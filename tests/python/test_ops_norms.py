@@ -1,6 +1,5 @@
 """RMS norm and layer norm, forward and backward."""
 
-import pytest
 import torch
 
 import references as ref

@@ -80,7 +80,7 @@ def prepare_weight(
     weight: Tensor | tuple[Tensor, Tensor], format: str = "fp8_block"
 ) -> PreparedWeight:
     """Quantises N x K floats; or copies e4m3 codes and a scale for each 128 x 128 or 1 x 128."""
-    given = weight if _is_pair(weight) else (weight, None)
+    given: Any = weight if _is_pair(weight) else (weight, None)
     values, scales = (x.detach() if hasattr(x, "detach") else x for x in given)
     codes, scales = call("prepare_weight", values, format, scales)
     prepared = object.__new__(PreparedWeight)
