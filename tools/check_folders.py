@@ -23,8 +23,9 @@ MAY_INCLUDE = {
     # The simulator decodes the hardware's formats by itself, so that it cannot share a mistake with
     # the compiler: it sees neither `layout`, `target` nor `gpu`.
     "sim": {"support", "expr", "ir", "runtime"},
-    "driver": IR | {"lang", "target", "passes", "gpu", "runtime", "cuda", "sim"},
-    "ops": {"support", "expr", "lang", "target", "runtime", "driver"},
+    "cpu": IR | {"target", "passes", "gpu", "runtime"},
+    "driver": IR | {"lang", "target", "passes", "gpu", "runtime", "cuda", "sim", "cpu"},
+    "ops": {"support", "expr", "lang", "target", "runtime", "cpu", "driver"},
     "bindings": IR | {"lang", "runtime", "driver", "ops"},
 }
 PUBLIC_HEADERS = {

@@ -14,9 +14,9 @@ namespace tilewright {
 struct Program;
 
 struct CompileOptions {
-  /// `cuda` or `sim`, with an optional architecture: `cuda:sm_90a`, `sim:sm_80`. Plain `cuda` suits
-  /// the first GPU, or an H100 if there is none. Empty means `cuda` if there is a GPU, else `sim`.
-  /// `TILEWRIGHT_TARGET` overrides it.
+  /// `cuda`, `cpu` or `sim`, with an optional architecture: `cuda:sm_90a`, `cpu:avx2`, `sim:sm_80`.
+  /// Plain `cuda` suits the first GPU, or an H100 if there is none; plain `cpu` suits this machine.
+  /// Empty means `cuda` if there is a GPU, else `cpu`. `TILEWRIGHT_TARGET` overrides it.
   std::string target;
   /// Where to look for NVRTC before the toolkit's and the system's usual places.
   std::vector<std::string> library_folders;
@@ -25,14 +25,15 @@ struct CompileOptions {
 /// What a compile produced, and what it cost.
 struct CompileReport {
   std::string target;  ///< In full: `cuda:sm_90a`.
-  std::string source;  ///< CUDA C++, also on the simulator.
-  std::string binary;  ///< The cubin; empty on the simulator.
+  std::string source;  ///< C for `cpu`; else CUDA C++, also on the simulator.
+  std::string binary;  ///< The cubin or the shared library; empty on the simulator.
   std::vector<Remark> remarks;
-  int registers = 0;       ///< For each thread, in the launch that uses most; 0 on the simulator.
+  int registers = 0;       ///< For each thread, in the launch that uses most; only on `cuda`.
   int shared_bytes = 0;    ///< For each block, likewise.
-  bool cached = false;     ///< Whether the cubin came from the disk cache.
+  bool cached = false;     ///< Whether the binary came from the disk cache.
   double lowering_ms = 0;  ///< Our own passes and the printer.
-  double backend_ms = 0;   ///< NVRTC or the disk cache; or the simulator's translation.
+  double backend_ms =
+      0;  ///< NVRTC, the C compiler or the disk cache; or the simulator's translation.
 };
 
 /// What became of each line of a kernel, and of its registers and shared memory.
@@ -49,7 +50,7 @@ class CompiledKernel {
  public:
   /// Puts the kernel's launches on a stream. There is one argument for each parameter; a mismatch
   /// is an `ArgumentError`. A call that compiles nothing neither waits for the GPU nor allocates
-  /// on the heap. The simulator finishes before it returns, or throws a `CheckError`.
+  /// on the heap. On the host it finishes before it returns, or throws a `CheckError`.
   void launch(std::span<const Argument> arguments, const LaunchOptions& options = {}) const;
   void launch(std::initializer_list<Argument> arguments, const LaunchOptions& options = {}) const {
     launch(std::span(arguments.begin(), arguments.size()), options);
@@ -78,7 +79,7 @@ class CompiledKernel {
 
 /// Needs no GPU. Several threads may compile at once. Throws `CompileError`.
 ///
-/// Cubins are kept in the folder `TILEWRIGHT_CACHE` (by default `~/.cache/tilewright`). If
+/// Binaries are kept in the folder `TILEWRIGHT_CACHE` (by default `~/.cache/tilewright`). If
 /// `TILEWRIGHT_DUMP` names a folder, the IR, the source and the register report are written there.
 CompiledKernel compile(const Program& program, const CompileOptions& options = {});
 

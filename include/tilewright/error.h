@@ -65,7 +65,7 @@ struct ArgumentError : Annotated<ArgumentError> {
   using Annotated::Annotated;
 };
 
-/// The simulator found a fault in a running kernel.
+/// A fault in a running kernel. The simulator finds many kinds; `cpu`, assertions and deadlocks.
 class CheckError : public Annotated<CheckError> {
  public:
   CheckError(const char* kind, const Loc& loc, std::string_view message)

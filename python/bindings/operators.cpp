@@ -56,8 +56,7 @@ class BoundOperator {
   Operator::Value import(Call& call, size_t position, nb::handle object) const {
     const Operator::Parameter& parameter = entry_->parameters[position];
     if (parameter.is_optional && object.is_none()) return {};
-    const auto as = [&]<class T>(T value, nb::handle from,
-                                 std::string_view what) -> Operator::Value {
+    const auto as = [&](auto value, nb::handle from, std::string_view what) -> Operator::Value {
       if (nb::try_cast(from, value)) return value;
       throw ArgumentError(Loc::unknown(), format("{}: `{}` must be {}, but is {}", entry_->name,
                                                  parameter.name, what, nb::repr(object).c_str()));

@@ -17,7 +17,7 @@ USAGE = "python -m tilewright [--target TARGET] [--quick] (FILE | -m MODULE) [AR
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tilewright", USAGE, __doc__)
-    parser.add_argument("--target", help="cuda or sim, perhaps with an architecture: sim:sm_80")
+    parser.add_argument("--target", help="cuda, cpu or sim, perhaps with an architecture: cpu:avx2")
     parser.add_argument("--quick", action="store_true", help="run each benchmark only once")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -35,14 +35,14 @@ def choose_target(requested: str | None) -> None:
     os.environ.pop("TILEWRIGHT_TARGET", None)
     if chosen:
         os.environ["TILEWRIGHT_TARGET"] = chosen
-    targets.simulate_gpu = targets.is_simulated()
+    targets.map_gpu = targets.is_on_host()
 
 
 def run(arguments: argparse.Namespace) -> None:
     choose_target(arguments.target)
     profiler.quick = arguments.quick
     # On a GPU there is nothing to map, and mapping would slow every call of torch.
-    tilewright.install_as_tilelang(targets.is_simulated() and find_spec("torch") is not None)
+    tilewright.install_as_tilelang(targets.is_on_host() and find_spec("torch") is not None)
 
     sys.argv = arguments.program
     if arguments.module:

@@ -21,7 +21,7 @@ from tilewright.profiler import Profiler, TensorSupplyType
 class JITKernel(_core.Launcher):
     """A compiled function. Calling it launches it on the current stream and returns its outputs.
 
-    With no target, it is compiled for the GPU if there is one, and for the simulator when it is
+    With no target, it is compiled for the GPU if there is one, and for the CPU when it is
     first given CPU tensors.
     """
 
@@ -119,12 +119,12 @@ class JITKernel(_core.Launcher):
 
     def _compile_for(self, on_gpu: bool) -> _core.Code:
         fixed = self._target or os.environ.get("TILEWRIGHT_TARGET")
-        if fixed or on_gpu != targets.is_simulated(self.target):
+        if fixed or on_gpu != targets.is_on_host(self.target):
             return self._code
-        return _core.compile(self._program, "cuda" if on_gpu else "sim", targets.nvrtc_folders())
+        return _core.compile(self._program, "cuda" if on_gpu else "cpu", targets.nvrtc_folders())
 
     def _default_gpu(self) -> int:
-        return -1 if targets.is_simulated(self.target) else tensors.current_gpu()
+        return -1 if targets.is_on_host(self.target) else tensors.current_gpu()
 
 
 _core.call_natively(JITKernel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from tilewright.compiler import JITKernel
 
 quick = False
-"""Whether a benchmark runs only once even on a GPU, as it always does on the simulator."""
+"""Whether a benchmark runs only once, as it always does on the simulator."""
 
 _FLUSHED_BYTES = 256 << 20
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -81,33 +82,36 @@ def do_bench(
     fast_flush: bool = True,
     backend: str = "event",
     return_mode: str = "mean",
+    target: str | None = None,
 ) -> Any:
     """Milliseconds for one `fn()`. `warmup` and `rep` are budgets in milliseconds.
 
-    The L2 cache is flushed before each run. With `backend="cudagraph"` a run is a graph's replay,
-    which leaves out the host's time; any other backend puts events around the call.
+    On a GPU the L2 cache is flushed before each run. With `backend="cudagraph"` a run is a graph's
+    replay, which leaves out the host's time; any other backend puts events around the call.
     """
     if return_mode not in _SUMMARIES:
         raise error(f"`return_mode` is {return_mode!r}", f"use one of {', '.join(_SUMMARIES)}")
-    if targets.is_simulated():
-        start = time.perf_counter()
-        fn()
-        times = [max((time.perf_counter() - start) * 1e3, 1e-6)]
-    elif quick:
-        times = _time_on_gpu(fn, 1)
+    on_host = targets.is_on_host(target)
+    measure = _time_on_host if on_host else _time_on_gpu
+    if quick or targets.is_simulated(target):
+        times = measure(fn, 1)
     else:
         fn()
-        run = _as_graph(fn) if backend == "cudagraph" else fn
+        run = _as_graph(fn) if backend == "cudagraph" and not on_host else fn
         start = time.perf_counter()
-        _time_on_gpu(run, 5)
-        estimate = (time.perf_counter() - start) * 1e3 / 5
-        _time_on_gpu(run, _n_warmup or max(int(warmup / estimate), 1))
-        times = _time_on_gpu(run, _n_repeat or max(int(rep / estimate), 1))
+        trials = len(measure(run, 1 if on_host else 5))
+        estimate = (time.perf_counter() - start) * 1e3 / trials
+        measure(run, _n_warmup or max(int(warmup / estimate), 1))
+        times = measure(run, _n_repeat or max(int(rep / estimate), 1))
 
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     chosen = [sorted(times)[round(share * (len(times) - 1))] for share in quantiles]
     return chosen[0] if len(chosen) == 1 else chosen
+
+
+def _time_on_host(run: Callable[[], Any], count: int) -> list[float]:
+    return [max(seconds * 1e3, 1e-6) for seconds in timeit.repeat(run, number=1, repeat=count)]
 
 
 def _time_on_gpu(run: Callable[[], Any], count: int) -> list[float]:
@@ -206,7 +210,7 @@ class Profiler:
         inputs = self._get_inputs() if input_tensors is None else input_tensors
         timed = func or self.func
         options = warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode
-        return do_bench(lambda: timed(*inputs), *options)
+        return do_bench(lambda: timed(*inputs), *options, target=self.func.target)
 
 
 def as_list(results: Any) -> list[Any]:

@@ -13,8 +13,8 @@ from tilewright.capture.errors import error
 
 _SIMULATED_MULTIPROCESSORS = 8
 
-simulate_gpu = False
-"""Whether `cuda` means the simulator, as it must when the program's tensors are all on the CPU."""
+map_gpu = False
+"""Whether `cuda` means the default target, as it must when all tensors are on the CPU."""
 
 
 def canonical(target: Any) -> str:
@@ -22,37 +22,43 @@ def canonical(target: Any) -> str:
     text = "auto" if target is None else str(target)
     named = re.search(r"\b(auto|cuda|nvptx|sim|cpu|c|llvm)\b", text)
     if named is None:
-        raise error(f"the target {text!r} is not supported", "use cuda or sim")
+        raise error(f"the target {text!r} is not supported", "use cuda, cpu or sim")
     if named[1] == "auto":
         return ""
-    kind = "cuda" if named[1] in ("cuda", "nvptx") and not simulate_gpu else "sim"
-    architecture = re.search(r"sm_\w+", text)
+    kind = {"nvptx": "cuda", "c": "cpu", "llvm": "cpu"}.get(named[1], named[1])
+    if kind == "cuda" and map_gpu:
+        kind = default().partition(":")[0]
+    architecture = re.search(r"(?<=\bcpu:)\w+" if kind == "cpu" else r"sm_\w+", text)
     return f"{kind}:{architecture[0]}" if architecture else kind
 
 
 def default() -> str:
     """Where a kernel runs unless its tensors or its source say otherwise."""
-    return os.environ.get("TILEWRIGHT_TARGET") or ("cuda" if _core.gpu_count() else "sim")
+    return os.environ.get("TILEWRIGHT_TARGET") or ("cuda" if _core.gpu_count() else "cpu")
 
 
 def is_simulated(target: str | None = None) -> bool:
+    return (target or default()).startswith("sim")
+
+
+def is_on_host(target: str | None = None) -> bool:
     return not (target or default()).startswith("cuda")
 
 
 def torch_device(target: str | None = None) -> str:
-    return "cpu" if is_simulated(target) else "cuda"
+    return "cpu" if is_on_host(target) else "cuda"
 
 
 def compute_capability(target: str | None = None) -> tuple[int, int]:
     target = target or default()
     if architecture := re.search(r"sm_(\d+)", target):
         return divmod(int(architecture[1]), 10)
-    real = not is_simulated(target) and _core.gpu_count()
+    real = not is_on_host(target) and _core.gpu_count()
     return divmod(_core.describe_gpu(0)[0], 10) if real else (9, 0)
 
 
 def multiprocessors() -> int:
-    real = not is_simulated() and _core.gpu_count()
+    real = not is_on_host() and _core.gpu_count()
     return _core.describe_gpu(0)[1] if real else _SIMULATED_MULTIPROCESSORS
 
 

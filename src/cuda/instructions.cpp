@@ -112,7 +112,11 @@ class CallPrinter {
       case Intrinsic::CopiesLanded:
       case Intrinsic::SyncThreads:
       case Intrinsic::SyncRole:
-      case Intrinsic::GemmWait: break;
+      case Intrinsic::GemmWait:
+      case Intrinsic::CompareSwap:
+      case Intrinsic::Await:
+      case Intrinsic::Transpose:
+      case Intrinsic::Multiply: break;
     }
     internal_error(format("`{}` was not lowered", info(call_.intrinsic).name));
   }

@@ -187,7 +187,7 @@ std::string ptxas_log(const Program& lowered, const Toolchain& toolchain,
   } catch (const CompileError&) {
     return "";
   }
-  const Target& target = toolchain.target;
+  const Target target{Target::Cuda, toolchain.target.gpu};
   return cuda::build_cubin(print_cuda(lowered, target.gpu), target.architecture(), nvrtc,
                            toolchain.cache)
       .log;
@@ -233,7 +233,7 @@ Account give_account(const Program& program, std::span<const Argument> arguments
   sim::Survey survey;
   rehearsal.run(lowered, gpu, &survey);
 
-  Account account{format("{} for {}", program.name, toolchain.target.architecture()),
+  Account account{format("{} for {}", program.name, Target{Target::Cuda, gpu}.architecture()),
                   describe_method(rehearsal, arguments.empty())};
   for (size_t i = 0; i < lowered.kernels.size(); ++i) {
     const Launch& kernel = lowered.kernels[i];

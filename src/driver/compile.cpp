@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "cpu/processor.h"
 #include "driver/account.h"
 #include "driver/variant.h"
 #include "support/check.h"
@@ -20,13 +21,11 @@ class CompiledKernel::Variants {
   Variants(const Program& program, const CompileOptions& options)
       : program_(program),
         library_folders_(options.library_folders),
-        toolchain_(options),
-        signature_(program),
+        toolchain_(program, options),
+        signature_(program, toolchain_.guards_of(program)),
         usual_(build(0)) {}
 
-  DeviceId::Kind device_kind() const {
-    return toolchain_.target.simulated ? DeviceId::Host : DeviceId::Cuda;
-  }
+  DeviceId::Kind device_kind() const { return toolchain_.target.device_kind(); }
   const CompileReport& report() const { return usual_.report; }
 
   void launch(std::span<const Argument> arguments, const LaunchOptions& options) {
@@ -43,8 +42,10 @@ class CompiledKernel::Variants {
     const Invocation call = signature_.bind(arguments, device_kind(), {}, arena);
     const GuardSet failed = signature_.failed_guards(call);
     const Variant& variant = failed == 0 ? usual_ : without(failed, nullptr);
-    const bool has_gpu = call.device.kind == DeviceId::Cuda && Device::cuda_count() > 0;
-    if (has_gpu && !variant.plan.launches.empty())
+    const bool can_load = call.device.kind == DeviceId::Cuda
+                              ? Device::cuda_count() > 0
+                              : cpu::host_cpu().has(toolchain_.target.cpu.variant);
+    if (can_load && !variant.plan.launches.empty())
       variant.module->resident_blocks(0, call.device, nullptr);
   }
 

@@ -135,7 +135,8 @@ void Rehearsal::run(const Program& lowered, Gpu gpu, sim::Survey* survey) {
   Arena arena;
   Invocation call = bind(arena);
   const Symbols& symbols = signature_.symbols();
-  tilewright::run(make_plan(lowered, symbols), *sim::make_module(lowered, symbols, gpu.sm, survey),
+  tilewright::run(make_plan(lowered, symbols),
+                  *sim::make_module(lowered, symbols, {.sm = gpu.sm, .survey = survey}),
                   Device::get({}), call, {.caller = this}, arena);
 }
 

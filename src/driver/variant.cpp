@@ -1,7 +1,11 @@
 #include "driver/variant.h"
 
 #include <chrono>
+#include <mutex>
 
+#include "cpu/c_compiler.h"
+#include "cpu/lower.h"
+#include "cpu/module.h"
 #include "cuda/module.h"
 #include "cuda/nvrtc.h"
 #include "cuda/printer.h"
@@ -39,6 +43,16 @@ class Dump {
 
   bool wanted() const { return !folder_.empty(); }
 
+  /// Writes the IR after each pass that has changed it.
+  std::function<void(std::string_view, const Launch&)> observer() {
+    if (!wanted()) return {};
+    return [this, last = std::string()](std::string_view pass, const Launch& kernel) mutable {
+      std::string text = print(kernel.body);
+      if (text != last) write(format("{}.ir", pass), text);
+      last = std::move(text);
+    };
+  }
+
   void write(std::string_view name, std::string_view content) {
     if (!wanted() || write_file_atomically(format("{}/{:02}-{}", folder_, count_++, name), content))
       return;
@@ -50,7 +64,7 @@ class Dump {
   int count_ = 0;
 };
 
-/// All that is needed of a lowered program to run it on a GPU.
+/// All that is needed of a lowered program to run it, other than on the simulator.
 struct Printed {
   struct Note {
     std::string file;
@@ -63,8 +77,9 @@ struct Printed {
   Plan plan;
   std::string source;
   std::vector<Note> remarks;
+  std::vector<cpu::Failure> failures;
 
-  auto fields() { return std::tie(plan, source, remarks); }
+  auto fields() { return std::tie(plan, source, remarks, failures); }
 };
 
 /// Everything on which lowering depends. Remarks name lines, so those count too; a program that
@@ -88,30 +103,25 @@ std::string identify(const Program& program, const std::vector<bool>& failed_gua
   return key;
 }
 
+/// `checks` is whether the simulator is to look for faults.
 Program lower(const Program& program, const std::vector<bool>& failed_guards, const Target& target,
-              Dump& dump) {
-  LowerOptions options{.gpu = target.gpu,
-                       .failed_guards = failed_guards,
-                       .portable_math = target.simulated,
-                       .audits = target.simulated,
-                       .verify = target.simulated};
-  std::string last;
-  if (dump.wanted()) {
-    dump.write("source.ir", print(program));
-    options.observe = [&](std::string_view pass, const Launch& kernel) {
-      std::string text = print(kernel.body);
-      if (text != last) dump.write(format("{}.ir", pass), text);
-      last = std::move(text);
-    };
-  }
-  Program lowered = lower_for_gpu(program, options);
+              bool checks, Dump& dump) {
+  if (dump.wanted()) dump.write("source.ir", print(program));
+  Program lowered = target.kind == Target::Host
+                        ? cpu::lower(program, {target.cpu, failed_guards, dump.observer()})
+                        : lower_for_gpu(program, {.gpu = target.gpu,
+                                                  .failed_guards = failed_guards,
+                                                  .portable_math = target.kind == Target::Simulator,
+                                                  .audits = checks,
+                                                  .verify = checks,
+                                                  .observe = dump.observer()});
   TILE_CHECK(lowered.requirements.size() == program.requirements.size());
   if (dump.wanted()) dump.write("lowered.ir", print(lowered));
   return lowered;
 }
 
-void refuse_foreign_code(const Program& lowered, const Target& target) {
-  for (const Launch& kernel : lowered.kernels) {
+void refuse_foreign_code(const Program& program, const Target& target) {
+  for (const Launch& kernel : program.kernels) {
     walk(kernel.body, [&](const Stmt& stmt) {
       if (!is_call(stmt, Intrinsic::Foreign)) return;
       throw CompileError(stmt.loc(), format("`{}` is CUDA code, which target `{}` cannot run",
@@ -121,8 +131,10 @@ void refuse_foreign_code(const Program& lowered, const Target& target) {
   }
 }
 
-Printed print_for_gpu(const Program& lowered, const Symbols& symbols, const Target& target) {
-  Printed printed{make_plan(lowered, symbols), print_cuda(lowered, target.gpu)};
+Printed print_for(const Target& target, const Program& lowered, const Symbols& symbols) {
+  Printed printed{make_plan(lowered, symbols)};
+  printed.source = target.kind == Target::Host ? cpu::print_c(lowered, target.cpu, printed.failures)
+                                               : print_cuda(lowered, target.gpu);
   for (const auto& [loc, message] : lowered.remarks)
     printed.remarks.push_back({loc.file, loc.line, message});
   return printed;
@@ -134,7 +146,7 @@ std::string cubin_for(int sm, const CompileReport& built, const Toolchain& toolc
                       const Loc& loc) {
   const Gpu intended = toolchain.target.gpu;
   if (sm == intended.sm) return built.binary;
-  const Target actual{false, {sm}};
+  const Target actual{Target::Cuda, {sm}};
   if (sm < intended.sm || intended.is_hopper()) {
     throw ArgumentError(loc, format("this kernel was compiled for {}, but the GPU is {}",
                                     built.target, actual.architecture()))
@@ -165,44 +177,88 @@ void add_cubin(const Program& program, const Toolchain& toolchain, Variant& vari
   });
 }
 
+void add_library(const Program& program, const Toolchain& toolchain,
+                 std::vector<cpu::Failure> failures, Variant& variant) {
+  CompileReport& report = variant.report;
+  const Cpu cpu = toolchain.target.cpu;
+  auto [binary, cached] =
+      cpu::build_library(report.source, cpu, toolchain.c_compiler.value(), toolchain.cache);
+  report.binary = std::move(binary);
+  report.cached = cached;
+  variant.module =
+      cpu::make_module(variant.plan, report.binary, cpu, std::move(failures), program.loc);
+}
+
+/// Why target `cpu` must leave the program to the simulator, if it must.
+std::optional<Remark> reason_to_simulate(const Program& program, const Toolchain& toolchain) {
+  std::optional<Remark> reason = cpu::find_obstacle(program);
+  if (!reason && !toolchain.c_compiler) {
+    reason = {program.loc,
+              format("there is no C compiler for `{}` (install gcc or clang, or set TILEWRIGHT_CC)",
+                     toolchain.target.str())};
+    static std::once_flag warned;
+    std::call_once(warned, [&] {
+      fmt::print(stderr, "tilewright: {}, so kernels run on the simulator, which is slow\n",
+                 reason->message);
+    });
+  }
+  if (reason) reason->message += ", so the kernel runs on the simulator, without checks";
+  return reason;
+}
+
 }  // namespace
 
-Toolchain::Toolchain(const CompileOptions& options)
+Toolchain::Toolchain(const Program& program, const CompileOptions& options)
     : target(Target::choose(options.target)),
-      nvrtc_path(target.simulated ? "" : cuda::find_nvrtc(options.library_folders)),
       cache(DiskCache::from_environment()),
-      dump_folder(environment("TILEWRIGHT_DUMP")) {}
+      dump_folder(environment("TILEWRIGHT_DUMP")) {
+  if (target.kind == Target::Cuda) {
+    nvrtc_path = cuda::find_nvrtc(options.library_folders);
+    return;
+  }
+  refuse_foreign_code(program, target);
+  if (target.kind == Target::Simulator) return;
+  c_compiler = cpu::find_c_compiler(target.cpu);
+  fallback = reason_to_simulate(program, *this);
+}
+
+std::vector<Guard> Toolchain::guards_of(const Program& program) const {
+  return target.kind == Target::Host && !fallback ? cpu_guards(program) : guards(program);
+}
 
 Variant build_variant(const Program& program, const Symbols& symbols,
                       const std::vector<bool>& failed_guards, const Toolchain& toolchain) {
   Stopwatch stopwatch;
-  const Target& target = toolchain.target;
+  const Target target = toolchain.fallback ? Target{Target::Simulator} : toolchain.target;
+  const bool checks = toolchain.target.kind == Target::Simulator;
   const std::string identity = identify(program, failed_guards, target);
   Dump dump(toolchain, program.name, identity);
 
   // The simulator and a dump need the lowered program itself, which is not kept.
-  const bool keep = !target.simulated && !dump.wanted() && !build_id().empty();
+  const bool keep = target.kind != Target::Simulator && !dump.wanted() && !build_id().empty();
   Program lowered;
   const DiskCache::Entry entry = (keep ? toolchain.cache : DiskCache("")).get(identity, [&] {
-    lowered = lower(program, failed_guards, target, dump);
-    return DiskCache::Entry{to_bytes(print_for_gpu(lowered, symbols, target))};
+    lowered = lower(program, failed_guards, target, checks, dump);
+    return DiskCache::Entry{to_bytes(print_for(target, lowered, symbols))};
   });
-  auto [plan, source, remarks] = from_bytes<Printed>(entry.at(0));
-  dump.write("kernel.cu", source);
+  auto [plan, source, remarks, failures] = from_bytes<Printed>(entry.at(0));
+  dump.write(target.kind == Target::Host ? "kernel.c" : "kernel.cu", source);
 
-  Variant variant{.plan = std::move(plan), .report = {target.str(), std::move(source)}};
+  Variant variant{.plan = std::move(plan), .report = {toolchain.target.str(), std::move(source)}};
   variant.choices = lowered.choices;
   CompileReport& report = variant.report;
   for (const auto& [file, line, message] : remarks)
     report.remarks.push_back({Loc::in(file, line), message});
+  if (toolchain.fallback) report.remarks = {*toolchain.fallback};
   for (const Plan::Launch& launch : variant.plan.launches) {
     report.shared_bytes = std::max(report.shared_bytes, launch.geometry.shared_bytes);
   }
   report.lowering_ms = stopwatch.lap_ms();
 
-  if (target.simulated) {
-    refuse_foreign_code(lowered, target);
-    variant.module = sim::make_module(lowered, symbols, target.gpu.sm);
+  if (target.kind == Target::Simulator) {
+    variant.module = sim::make_module(lowered, symbols, {.sm = target.gpu.sm, .checks = checks});
+  } else if (target.kind == Target::Host) {
+    add_library(program, toolchain, std::move(failures), variant);
   } else {
     add_cubin(program, toolchain, variant, dump);
   }

@@ -11,11 +11,16 @@ namespace tilewright {
 /// What all the variants of a program are built with. The environment is read once.
 struct Toolchain {
   Target target;
-  std::string nvrtc_path;  ///< Empty on the simulator.
   DiskCache cache;
   std::optional<std::string> dump_folder;
+  std::string nvrtc_path;                 ///< For `cuda`.
+  std::optional<std::string> c_compiler;  ///< For `cpu`.
+  std::optional<Remark> fallback;         ///< Why `cpu` leaves the program to the simulator.
 
-  explicit Toolchain(const CompileOptions& options);
+  Toolchain(const Program& program, const CompileOptions& options);
+
+  /// Those that choose between the variants.
+  std::vector<Guard> guards_of(const Program& program) const;
 };
 
 struct Variant {

@@ -77,6 +77,18 @@ enum class Op : uint8_t {
   FastRcp,
   FastRsqrt,
   FastSqrt,
+
+  // Only in code that is lowered for a CPU, where a type's lanes are those of a vector register.
+  Splat,        ///< A scalar in every lane.
+  LaneNumbers,  ///< 0, 1, 2...
+  FirstLane,
+  AnyLane,  ///< Of booleans.
+  Shuffle,  ///< Two vectors, then for each lane a constant: its place in both together.
+  /// The first operand, plus the products of the elements that the other two hold in each 32 bits.
+  DotBf16,
+  DotI16,
+  DotI8,
+  DotU8I8,
 };
 
 std::string_view op_name(Op op);

@@ -13,18 +13,19 @@ struct Spelling {
 };
 
 constexpr auto kSpellings = std::to_array<Spelling>({
-    {"const"},      {"var"},       {"load"},      {"address"},   {"cast"},      {"reinterpret"},
-    {"pack"},       {"+", 6},      {"-", 6},      {"*", 7},      {"/", 7},      {"//", 7},
-    {"%", 7},       {"truncdiv"},  {"truncmod"},  {"min"},       {"max"},       {"&", 2},
-    {"|", 1},       {"^", 3},      {"<<", 5},     {">>", 5},     {"==", 4},     {"!=", 4},
-    {"<", 4},       {"<=", 4},     {"not"},       {"neg"},       {"abs"},       {"popcount"},
-    {"select"},     {"fma"},       {"exp"},       {"exp2"},      {"log"},       {"log2"},
-    {"log1p"},      {"sqrt"},      {"rsqrt"},     {"tanh"},      {"sin"},       {"cos"},
-    {"erf"},        {"pow"},       {"floor"},     {"ceil"},      {"trunc"},     {"round"},
-    {"copysign"},   {"ieee_div"},  {"ieee_sqrt"}, {"fast_exp2"}, {"fast_log2"}, {"fast_rcp"},
-    {"fast_rsqrt"}, {"fast_sqrt"},
+    {"const"},      {"var"},       {"load"},      {"address"},      {"cast"},       {"reinterpret"},
+    {"pack"},       {"+", 6},      {"-", 6},      {"*", 7},         {"/", 7},       {"//", 7},
+    {"%", 7},       {"truncdiv"},  {"truncmod"},  {"min"},          {"max"},        {"&", 2},
+    {"|", 1},       {"^", 3},      {"<<", 5},     {">>", 5},        {"==", 4},      {"!=", 4},
+    {"<", 4},       {"<=", 4},     {"not"},       {"neg"},          {"abs"},        {"popcount"},
+    {"select"},     {"fma"},       {"exp"},       {"exp2"},         {"log"},        {"log2"},
+    {"log1p"},      {"sqrt"},      {"rsqrt"},     {"tanh"},         {"sin"},        {"cos"},
+    {"erf"},        {"pow"},       {"floor"},     {"ceil"},         {"trunc"},      {"round"},
+    {"copysign"},   {"ieee_div"},  {"ieee_sqrt"}, {"fast_exp2"},    {"fast_log2"},  {"fast_rcp"},
+    {"fast_rsqrt"}, {"fast_sqrt"}, {"splat"},     {"lane_numbers"}, {"first_lane"}, {"any_lane"},
+    {"shuffle"},    {"dot_bf16"},  {"dot_i16"},   {"dot_i8"},       {"dot_u8_i8"},
 });
-static_assert(kSpellings.size() == static_cast<size_t>(Op::FastSqrt) + 1);
+static_assert(kSpellings.size() == static_cast<size_t>(Op::DotU8I8) + 1);
 
 using Namer = FunctionRef<std::string(const Expr&)>;
 
@@ -63,6 +64,9 @@ std::string to_text(const Expr& e, Namer name) {
     case Op::Var: return name(e);
     case Op::Load:
     case Op::Address:
+      // Code for a CPU keeps an offset and perhaps a mask, whatever the rank.
+      if (e->args.size() < e->buffer->shape.size() || e->args.size() > e->buffer->shape.size() + 1)
+        return format("{}{}[@ {}]", e->op == Op::Address ? "&" : "", name(e), list(e->args, name));
       return format("{}{}[{}{}]", e->op == Op::Address ? "&" : "", name(e), list(indices(e), name),
                     has_offset(e) ? " @ " + to_text(offset(e), name) : "");
     case Op::Cast:

@@ -33,17 +33,6 @@ struct Thrift {
   int most_stages = INT32_MAX;
 };
 
-/// The place at the start of `kernel`, given what is known of the arguments.
-Place entry_of(const Launch& kernel, const Facts& of_arguments) {
-  Place place{of_arguments, kernel.thread, {0, kernel.threads}};
-  place.facts.add_range(kernel.thread, kernel.threads);
-  place.facts.add_range(kernel.warp, (kernel.threads + kWarpSize - 1) / kWarpSize);
-  if (kernel.resident.defined()) place.facts.assume(kernel.resident > 0);
-  for (size_t i = 0; i < kernel.grid.size(); ++i)
-    place.facts.add_range(kernel.block[i], kernel.grid[i]);
-  return place;
-}
-
 int most_stages(const Block& body) {
   int most = 1;
   walk(body, [&](const Stmt& stmt) {
@@ -83,79 +72,107 @@ void note_instructions(const Block& body, const Context& context) {
   });
 }
 
-/// Everything up to the placing of shared memory, which may show that it must be done again.
-Launch lower_and_place(Launch kernel, Context& context, const Facts& of_arguments, Thrift thrift,
-                       const LowerOptions& options) {
-  const auto done = [&](std::string_view pass) {
-    if (options.verify) verify(kernel, pass);
-    if (options.observe) options.observe(pass, kernel);
-  };
-  const auto then = [&](std::string_view pass, Block body) {
-    kernel.body = std::move(body);
-    done(pass);
-  };
-  const auto tidy = [&] { then("simplify", remove_dead_code(simplify(kernel.body, context.top))); };
-  const Block& body = kernel.body;
-  FragmentLayouts layouts;
+/// One attempt at everything up to the placing of shared memory, which may show that there must be
+/// another.
+class Attempt {
+ public:
+  Attempt(Launch kernel, Context& context, const Facts& of_arguments, Thrift thrift,
+          const LowerOptions& options)
+      : kernel_(std::move(kernel)),
+        context_(context),
+        of_arguments_(of_arguments),
+        thrift_(thrift),
+        options_(options) {}
 
-  context.top = entry_of(kernel, of_arguments);
-  tidy();
-  then("find_roles", find_roles(limit_stages(body, thrift.most_stages, context), context));
-  fit_instructions(kernel, context);
-  context.by_hand |= is_scheduled_by_hand(kernel);
-  then("gather_reducers", gather_reducers(body, context));
-  then("forward_epilogues", forward_epilogues(body, context));
-  then("narrow_tiles", narrow_tiles(body, context));
-  then("fold_clears", fold_clears(body, context));
-  then("house_fragments", house_fragments(kernel, context, layouts));
-  then("adopt_layouts", adopt_layouts(kernel, context, layouts));
-  then("isolate_reductions", isolate_reductions(body));
-  then("plan_gemms", plan_gemms(kernel, context, layouts));
-  tidy();
+  const FragmentLayouts& settle_layouts() {
+    context_.top = entry_of(kernel_, of_arguments_);
+    tidy();
+    then("find_roles", find_roles(limit_stages(body_, thrift_.most_stages, context_), context_));
+    fit_instructions(kernel_, context_);
+    context_.by_hand |= is_scheduled_by_hand(kernel_);
+    then("gather_reducers", gather_reducers(body_, context_));
+    then("forward_epilogues", forward_epilogues(body_, context_));
+    then("narrow_tiles", narrow_tiles(body_, context_));
+    then("fold_clears", fold_clears(body_, context_));
+    then("house_fragments", house_fragments(kernel_, context_, layouts_));
+    then("adopt_layouts", adopt_layouts(kernel_, context_, layouts_));
+    then("isolate_reductions", isolate_reductions(body_));
+    then("plan_gemms", plan_gemms(kernel_, context_, layouts_));
+    tidy();
 
-  const bool counts_own_groups = counts_copy_groups(body);
-  const bool stages_epilogues = thrift.stage_epilogues && context.gpu.is_hopper() &&
-                                context.options.tma && contains<Gemm>(body);
-  const bool has_producer =
-      wants_producer(body, find_streams(body, Loader::Producer, context), context);
-  if (!context.fixed_grid) order_tiles(kernel, has_producer && contains<Gemm>(body), context);
-  context.top = entry_of(kernel, of_arguments);
-  done("order_tiles");
-  int64_t spare_registers = -1;
-  if (has_producer) {
-    spare_registers = specialize_warps(kernel, find_streams(body, Loader::Producer, context),
-                                       stages_epilogues ? 128 * kernel.threads : 0, context);
-    context.top = entry_of(kernel, of_arguments);
-    done("specialize_warps");
+    const bool counts_own_groups = counts_copy_groups(body_);
+    stages_epilogues_ = thrift_.stage_epilogues && context_.gpu.is_hopper() &&
+                        context_.options.tma && contains<Gemm>(body_);
+    const bool has_producer =
+        wants_producer(body_, find_streams(body_, Loader::Producer, context_), context_);
+    if (!context_.fixed_grid) order_tiles(kernel_, has_producer && contains<Gemm>(body_), context_);
+    context_.top = entry_of(kernel_, of_arguments_);
+    done("order_tiles");
+    if (has_producer) {
+      spare_registers_ = specialize_warps(kernel_, find_streams(body_, Loader::Producer, context_),
+                                          stages_epilogues_ ? 128 * kernel_.threads : 0, context_);
+      context_.top = entry_of(kernel_, of_arguments_);
+      done("specialize_warps");
+    }
+    if (!counts_own_groups) then("rotate_pipelines", rotate_pipelines(body_, context_));
+    then("infer_layouts", infer_layouts(remove_dead_code(body_), context_, layouts_));
+    if (options_.observe_layouts) options_.observe_layouts(kernel_, layouts_);
+    return layouts_;
   }
-  if (!counts_own_groups) then("rotate_pipelines", rotate_pipelines(body, context));
-  then("infer_layouts", infer_layouts(remove_dead_code(body), context, layouts));
-  if (options.observe_layouts) options.observe_layouts(kernel, layouts);
-  if (spare_registers >= 0) then("overlap_gemms", overlap_gemms(body, context));
-  then("sink_waits", sink_waits(body));
 
-  lower_collectives(kernel, context, layouts, stages_epilogues);
-  done("lower_collectives");
-  then("state_arithmetic", state_arithmetic(body, context.options.fast_math));
-  then("add_offsets", add_offsets(body));
-  tidy();
-  then("vectorize", vectorize(body, context));
-  tidy();
-  allocate_shared(kernel, context);
-  return kernel;
+  Launch lower_and_place() && {
+    settle_layouts();
+    if (spare_registers_ >= 0) then("overlap_gemms", overlap_gemms(body_, context_));
+    then("sink_waits", sink_waits(body_));
+    lower_collectives(kernel_, context_, layouts_, stages_epilogues_);
+    done("lower_collectives");
+    then("state_arithmetic", state_arithmetic(body_, context_.options.fast_math));
+    then("add_offsets", add_offsets(body_));
+    tidy();
+    then("vectorize", vectorize(body_, context_));
+    tidy();
+    allocate_shared(kernel_, context_);
+    return std::move(kernel_);
+  }
+
+ private:
+  void done(std::string_view pass) const {
+    if (options_.verify) verify(kernel_, pass);
+    if (options_.observe) options_.observe(pass, kernel_);
+  }
+  void then(std::string_view pass, Block body) {
+    kernel_.body = std::move(body);
+    done(pass);
+  }
+  void tidy() { then("simplify", remove_dead_code(simplify(body_, context_.top))); }
+
+  Launch kernel_;
+  const Block& body_ = kernel_.body;
+  Context& context_;
+  const Facts& of_arguments_;
+  Thrift thrift_;
+  const LowerOptions& options_;
+  FragmentLayouts layouts_;
+  bool stages_epilogues_ = false;
+  int64_t spare_registers_ = -1;
+};
+
+/// Fills in what the context says of the kernel.
+void note_kernel(const Launch& kernel, Context& context) {
+  context.warp = kernel.warp;
+  context.threads = kernel.threads;
+  context.written = effects(kernel.body).writes;
 }
 
 Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
                     const LowerOptions& options) {
   if (!context.by_hand) widen_block(tiled, context);
-  context.warp = tiled.warp;
-  context.threads = tiled.threads;
-  context.written = effects(tiled.body).writes;
+  note_kernel(tiled, context);
   const size_t earlier_remarks = context.remarks->size();
   const size_t earlier_choices = context.choices->size();
   Launch kernel;
   for (Thrift thrift; true;) {
-    kernel = lower_and_place(tiled, context, of_arguments, thrift, options);
+    kernel = Attempt(tiled, context, of_arguments, thrift, options).lower_and_place();
     if (kernel.shared_bytes <= context.gpu.shared_bytes()) break;
     const int stages = std::min(thrift.most_stages, most_stages(tiled.body));
     const bool can_unstage = thrift.stage_epilogues && context.gpu.is_hopper();
@@ -184,27 +201,27 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
                   .audits = options.audits,
                   .remarks = &lowered.remarks,
                   .choices = &lowered.choices};
-  Facts of_arguments;
-  for (const Parameter& parameter : program.parameters) {
-    if (!parameter.read && !parameter.written) continue;
-    for (const Expr& extent : parameter.tensor->shape) of_arguments.assume(extent >= 0);
-  }
   const std::vector<Guard> wishes = guards(program);
-  for (size_t i = 0; i < wishes.size(); ++i) {
-    if (i < options.failed_guards.size() && options.failed_guards[i]) {
-      context.misaligned.insert(wishes[i].tensor);
-    } else {
-      of_arguments.assume(wishes[i].condition);
-    }
+  const Facts of_arguments = facts_of_arguments(program, wishes, options.failed_guards);
+  for (size_t i = 0; i < options.failed_guards.size(); ++i) {
+    if (options.failed_guards[i]) context.misaligned.insert(wishes[i].tensor);
   }
-  for (const Requirement& requirement : program.requirements)
-    of_arguments.assume(requirement.condition);
   for (Launch& kernel : lowered.kernels) {
     context.by_hand = sees_geometry(kernel, program.foreign_source);
     context.fixed_grid = context.by_hand || kernel.cluster_size() > 1;
     kernel = lower_kernel(kernel, context, of_arguments, options);
   }
   return lowered;
+}
+
+FragmentLayouts layouts_on_gpu(const Program& program, const Launch& kernel) {
+  std::vector<Remark> remarks;
+  std::vector<Choice> choices;
+  Context context{
+      .options = program.options, .audits = true, .remarks = &remarks, .choices = &choices};
+  note_kernel(kernel, context);
+  const Facts of_arguments = facts_of_arguments(program, guards(program), {});
+  return Attempt(kernel, context, of_arguments, {}, {}).settle_layouts();
 }
 
 }  // namespace tilewright

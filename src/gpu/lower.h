@@ -26,4 +26,7 @@ struct LowerOptions {
 /// access in it has an offset and is guarded as it needs to be; every barrier is explicit.
 Program lower_for_gpu(const Program& program, const LowerOptions& options);
 
+/// Which threads of an H100 would hold the elements of each fragment of one of the kernels.
+FragmentLayouts layouts_on_gpu(const Program& program, const Launch& kernel);
+
 }  // namespace tilewright

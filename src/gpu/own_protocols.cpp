@@ -7,10 +7,6 @@ namespace {
 
 using enum Intrinsic;
 
-bool is_any(const Stmt& stmt, std::initializer_list<Intrinsic> intrinsics) {
-  return std::ranges::any_of(intrinsics, [&](Intrinsic one) { return is_call(stmt, one); });
-}
-
 bool sets_budget(const Stmt& stmt) { return is_any(stmt, {GrowRegisters, ShrinkRegisters}); }
 
 /// Elsewhere, programs use these calls to advise a producer that the compiler makes.

@@ -72,6 +72,11 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
     {"wgmma_wait", "c"},
     {"pin_registers", "uc"},
 
+    {"compare_swap", "avv"},
+    {"await", "v"},
+    {"transpose", "wcrc"},
+    {"multiply", "urrccccccv"},
+
     {"claim_element", "cccv*"},
     {"report_index", "v*"},
     {"end_claims", "cc"},

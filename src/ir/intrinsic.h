@@ -86,6 +86,16 @@ enum class Intrinsic : uint8_t {
   WgmmaWait,     ///< #groups that may stay pending.
   PinRegisters,  ///< @registers, #words. Keeps the CUDA compiler from moving their uses past it.
 
+  // What lowering for a CPU adds.
+  CompareSwap,  ///< @element, expected, desired -> the old bits. It is atomic.
+  Await,        ///< condition. Other roles run until it holds.
+  /// @to, #its row's length, @from, #its row's length. A square of as many rows as a vector has
+  /// lanes.
+  Transpose,
+  /// @c, @a, @b, #m, #n, #k, #the length of c's rows, #a's steps along m and along k, clear; with
+  /// the call's `matrix`. A gemm of packed operands: see `cpu/packing.h`.
+  Multiply,
+
   // For the simulator alone, about what lowering would hide from it.
   /// #loop, #storage, #`Claim`, first bit, `u64` value, iteration, #rank, indices, the loop's
   /// extents; the call's text names the buffer. The iteration is about to touch this element.

@@ -138,7 +138,8 @@ class Printer {
     if (!s.else_body.empty()) nest("else", s.else_body);
   }
   void print(const For& s) {
-    constexpr std::array kKinds{"serial", "rolled", "unrolled", "vectorized", "pipelined", "tiles"};
+    constexpr std::array kKinds{"serial",    "rolled", "unrolled", "vectorized",
+                                "pipelined", "tiles",  "unordered"};
     const std::string var = str(s.var);
     nest(format("for {} in {}({}){}", var, kKinds[static_cast<size_t>(s.kind)], str(s.extent),
                 s.stages > 0 ? format(", {} stages", s.stages) : ""),

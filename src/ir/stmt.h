@@ -101,9 +101,11 @@ enum class LoopKind : uint8_t {
   Vectorized,
   Pipelined,
   Tiles,  ///< Each trip does the work of one block of the program's grid.
+  /// Its trips may run in any order. Two of them meet only by adding to one element, or the like.
+  Unordered,
 };
 
-/// `var` counts from 0 to `extent`, which is evaluated once. All kinds mean the same.
+/// `var` counts from 0 to `extent`, which is evaluated once. In order is right for every kind.
 struct For {
   Expr var;
   Expr extent;

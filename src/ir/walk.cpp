@@ -170,6 +170,10 @@ bool is_call(const Stmt& stmt, Intrinsic intrinsic) {
   return call != nullptr && call->intrinsic == intrinsic;
 }
 
+bool is_any(const Stmt& stmt, std::initializer_list<Intrinsic> intrinsics) {
+  return std::ranges::any_of(intrinsics, [&](Intrinsic one) { return is_call(stmt, one); });
+}
+
 bool calls(const Block& block, Intrinsic intrinsic) {
   return any_stmt(block, [&](const Stmt& stmt) { return is_call(stmt, intrinsic); });
 }
@@ -193,12 +197,27 @@ bool jumps_out(const Block& block) {
   });
 }
 
-bool uses(const Block& block, const Expr& var) {
+bool any_node(const Block& block, FunctionRef<bool(const Expr&)> test) {
   return any_stmt(block, [&](const Stmt& stmt) {
     bool found = false;
-    for_each_expr(stmt, [&](const Expr& e) { found = found || uses(e, var); });
+    for_each_expr(stmt, [&](const Expr& e) { found = found || any_node(e, test); });
     return found;
   });
+}
+
+bool uses(const Block& block, const Expr& var) {
+  return any_node(block, [&](const Expr& node) { return node.get() == var.get(); });
+}
+
+std::set<const void*> bound_in(const Block& body) {
+  std::set<const void*> bound;
+  walk(body, [&](const Stmt& stmt) {
+    if (const auto* let = stmt.as<Let>()) bound.insert(let->var.get());
+    if (const auto* loop = stmt.as<For>()) bound.insert(loop->var.get());
+    if (const auto* call = stmt.as<Call>()) bound.insert(call->result.get());
+    if (const auto* allocate = stmt.as<Allocate>()) bound.insert(allocate->buffer.get());
+  });
+  return bound;
 }
 
 Block rewrite(const Block& block, FunctionRef<Replacement(const Stmt&)> replace) {

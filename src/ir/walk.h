@@ -52,6 +52,7 @@ bool contains(const Block& block) {
   return any_stmt(block, [](const Stmt& stmt) { return stmt.as<Kind>() != nullptr; });
 }
 bool is_call(const Stmt& stmt, Intrinsic intrinsic);
+bool is_any(const Stmt& stmt, std::initializer_list<Intrinsic> intrinsics);
 bool calls(const Block& block, Intrinsic intrinsic);
 bool is_collective(const Stmt& stmt);
 /// Whether the statement hands a thread's whole part of a fragment to an instruction or a function.
@@ -59,6 +60,10 @@ bool lends_registers(const Stmt& stmt);
 /// Whether a `Jump` in `block` acts on the loop around it.
 bool jumps_out(const Block& block);
 bool uses(const Block& block, const Expr& var);
+/// The variables that `body` binds and the buffers that it allocates, at any depth.
+std::set<const void*> bound_in(const Block& body);
+/// Whether `test` holds of any node of any expression.
+bool any_node(const Block& block, FunctionRef<bool(const Expr&)> test);
 
 /// What stands in a statement's place; nothing means the statement itself.
 using Replacement = std::optional<Block>;

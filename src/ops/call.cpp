@@ -71,9 +71,9 @@ Call::Call(std::string_view name, const TensorView& first, const LaunchOptions& 
       options_(options),
       machine_(Machine::of(device_)),
       rehearsal_(runs == Always ? nullptr : Rehearsal::current()) {
-  if (machine_.kind != device_.kind && !is_rehearsal())
+  if (machine_.target.device_kind() != device_.kind && !is_rehearsal())
     refuse(format("the tensors are on {}, but TILEWRIGHT_TARGET is {}", device_.str(),
-                  machine_.target));
+                  machine_.target.str()));
 }
 
 void Checker::refuse(std::string_view problem) const {

@@ -6,7 +6,6 @@
 #include <thread>
 #include <utility>
 
-#include "driver/target.h"
 #include "runtime/plan.h"
 #include "support/check.h"
 #include "support/files.h"
@@ -22,20 +21,16 @@ std::vector<std::string> library_folders;
 thread_local Rehearsal* innermost = nullptr;
 
 Machine describe(DeviceId device) {
-  DeviceProperties properties{.processors = kH100Processors};
-  std::string wanted = "sim";
-  if (device.kind == DeviceId::Cuda) {
-    properties = Device::get(device).properties();
-    wanted = format("cuda:sm_{}", properties.compute_capability);
-  }
-  const Target target = Target::choose(wanted);
-  return {target.str(), target.simulated ? DeviceId::Host : DeviceId::Cuda, target.gpu,
-          properties.processors};
+  const DeviceProperties properties = Device::get(device).properties();
+  const bool is_gpu = device.kind == DeviceId::Cuda;
+  const Target target =
+      Target::choose(is_gpu ? format("cuda:sm_{}", properties.compute_capability) : "cpu");
+  return {target, is_gpu || target.kind == Target::Host ? properties.processors : kH100Processors};
 }
 
 CompileOptions options_for(const Machine& machine) {
   const std::lock_guard lock(settings_mutex);
-  return {machine.target, library_folders};
+  return {machine.target.str(), library_folders};
 }
 
 }  // namespace
@@ -79,7 +74,8 @@ void Rehearsal::note(LazyKernel& kernel, std::span<const Operand> operands) {
   Launch launch{&kernel, {operands.begin(), operands.end()}};
   // No memory is touched, so a machine without a GPU can fill the disk cache for one.
   for (Operand& operand : launch.operands) {
-    if (auto* tensor = std::get_if<Strided>(&operand)) tensor->device.kind = kernel.machine().kind;
+    if (auto* tensor = std::get_if<Strided>(&operand))
+      tensor->device.kind = kernel.machine().target.device_kind();
   }
   const bool is_new = std::ranges::find(firsts_, &kernel, &Launch::kernel) == firsts_.end();
   (is_new ? firsts_ : repeats_).push_back(std::move(launch));

@@ -5,8 +5,8 @@
 #include <deque>
 #include <mutex>
 
+#include "driver/target.h"
 #include "ops/strided.h"
-#include "target/gpu.h"
 #include "tilewright/compile.h"
 #include "tilewright/language.h"
 
@@ -14,9 +14,7 @@ namespace tilewright::ops {
 
 /// What runs the kernels of one device's tensors. The simulator stands for an H100.
 struct Machine {
-  std::string target;
-  DeviceId::Kind kind;
-  Gpu gpu;
+  Target target;
   int processors;
 
   /// Lives as long as the process.

@@ -22,19 +22,25 @@ Expr global_offset(const Expr& access) {
 
 bool is_global(const Expr& e) { return is_access(e) && e->buffer->scope == Scope::Global; }
 
-Expr guard_loads(const Expr& e, const Facts& facts) {
+Expr guard_of(const Expr& access, bool every_scope) {
+  if (is_global(access)) return in_bounds(access);
+  if (!every_scope) return true;
+  return offset(access) >= 0 && offset(access) < access->buffer->elements();
+}
+
+Expr guard_loads(const Expr& e, const Facts& facts, bool every_scope) {
   if (!e->has_load) return e;
   std::vector<Expr> args;
   for (const Expr& arg : e->args) {
     const bool is_chosen = !args.empty() && args.size() == 1 &&
                            (e->op == Op::Select || (e->op == Op::And && e.type().is_bool()));
-    args.push_back(is_chosen && arg->has_load ? guard_loads(arg, facts.with(args[0]))
-                                              : guard_loads(arg, facts));
+    args.push_back(is_chosen && arg->has_load ? guard_loads(arg, facts.with(args[0]), every_scope)
+                                              : guard_loads(arg, facts, every_scope));
   }
   const Expr result = with_args(e, std::move(args));
-  if (e->op != Op::Load || !is_global(e)) return result;
+  if (e->op != Op::Load) return result;
   return fold(Op::Select, e.type(),
-              {facts.simplify(in_bounds(result)), result, make_zero(e.type())});
+              {facts.simplify(guard_of(result, every_scope)), result, make_zero(e.type())});
 }
 
 /// Whether the statement does nothing if it names an element outside a tensor.
@@ -81,13 +87,14 @@ Expr in_bounds(const Expr& access) {
   return inside;
 }
 
-Block guard_accesses(const Block& body, const Place& start) {
-  return rewrite(body, start, [](const Stmt& old, const Place& place) -> Replacement {
-    const Stmt stmt = map_exprs(old, [&](const Expr& e) { return guard_loads(e, place.facts); });
+Block guard_accesses(const Block& body, const Place& start, bool every_scope) {
+  return rewrite(body, start, [&](const Stmt& old, const Place& place) -> Replacement {
+    const Stmt stmt =
+        map_exprs(old, [&](const Expr& e) { return guard_loads(e, place.facts, every_scope); });
     if (!is_skipped_outside(stmt)) return Block{stmt};
     Expr inside = true;
     for_each_expr(stmt, [&](const Expr& e) {
-      if (e->op == Op::Address && is_global(e)) inside = inside && in_bounds(e);
+      if (e->op == Op::Address) inside = inside && guard_of(e, every_scope);
     });
     inside = place.facts.simplify(inside);
     if (is_const(inside, 1)) return Block{stmt};

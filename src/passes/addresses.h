@@ -17,6 +17,7 @@ Expr in_bounds(const Expr& access);
 
 /// Makes a load out of a global buffer's bounds give zero, and a store or an atomic do nothing.
 /// Guards that the facts prove are left out. Vector moves and asynchronous copies bring their own.
-Block guard_accesses(const Block& body, const Place& start);
+/// With `every_scope`, the same goes for an offset that lies outside any other buffer.
+Block guard_accesses(const Block& body, const Place& start, bool every_scope = false);
 
 }  // namespace tilewright

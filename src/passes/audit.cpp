@@ -9,17 +9,6 @@
 namespace tilewright {
 namespace {
 
-std::set<const void*> bound_in(const Block& body) {
-  std::set<const void*> bound;
-  walk(body, [&](const Stmt& stmt) {
-    if (const auto* let = stmt.as<Let>()) bound.insert(let->var.get());
-    if (const auto* loop = stmt.as<For>()) bound.insert(loop->var.get());
-    if (const auto* call = stmt.as<Call>()) bound.insert(call->result.get());
-    if (const auto* allocate = stmt.as<Allocate>()) bound.insert(allocate->buffer.get());
-  });
-  return bound;
-}
-
 /// Whether `element` differs between any two iterations: each variable is a digit of some index.
 bool tells_iterations_apart(const Parallel& loop, const Expr& element,
                             const std::set<const void*>& inner) {

@@ -46,6 +46,12 @@ struct Context {
   }
 };
 
+/// What holds in every call that fails just those of `wishes` that `failed` marks.
+Facts facts_of_arguments(const Program& program, const std::vector<Guard>& wishes,
+                         const std::vector<bool>& failed);
+/// The place at the start of `kernel`.
+Place entry_of(const Launch& kernel, const Facts& of_arguments);
+
 /// By storage.
 using FragmentLayouts = std::map<Buffer, Layout>;
 

@@ -1,6 +1,7 @@
 #include "passes/dependence.h"
 
 #include <algorithm>
+#include <map>
 
 namespace tilewright {
 
@@ -71,6 +72,34 @@ void Dependence::scan(const Block& block, int depth, bool in_parallel) {
       scan(inner, depth + (steers(stmt) ? 1 : 0), in_parallel || parallel != nullptr);
     });
   }
+}
+
+Dependence thread_dependence(const Block& body, const Place& top) {
+  struct Use {
+    ThreadRange threads;
+    bool writes;
+  };
+  std::map<Buffer, std::vector<Use>> uses;
+  walk(body, top, [&](const Stmt& stmt, const Place& place) {
+    for_each_own_access(stmt, [&](const Access& access) {
+      if (access.buffer()->scope == Scope::Local)
+        uses[storage(access.buffer())].push_back({place.threads, access.writes});
+    });
+  });
+  // A store must reach all the threads of any load.
+  const auto differs_by_role = [&](const Buffer& buffer) {
+    const std::vector<Use>& all = uses[buffer];
+    return std::ranges::any_of(all, [&](const Use& store) {
+      return store.writes && std::ranges::any_of(all, [&](const Use& load) {
+               return !load.writes && !store.threads.contains(load.threads);
+             });
+    });
+  };
+  const Block without_roles = rewrite(body, [](const Stmt& stmt) -> Replacement {
+    const auto* role = stmt.as<Role>();
+    return role != nullptr && !jumps_out(role->body) ? Replacement(role->body) : std::nullopt;
+  });
+  return {without_roles, top.thread, differs_by_role};
 }
 
 }  // namespace tilewright

@@ -32,4 +32,8 @@ class Dependence {
   std::unordered_map<const BufferNode*, int> depths_;
 };
 
+/// What differs between the threads of a role. Unlike the plain analysis, it lets a role keep one
+/// value in a variable that was allocated outside it, if no other thread reads that.
+Dependence thread_dependence(const Block& body, const Place& top);
+
 }  // namespace tilewright

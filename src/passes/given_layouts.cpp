@@ -84,7 +84,7 @@ class Adopter {
     const bool sums_in_registers = std::ranges::any_of(
         effects(loop->body).writes, [](const Buffer& b) { return b->scope == Scope::Fragment; });
     const std::optional<Expr>& leader = written || !sums_in_registers ? written : read;
-    if (!placed.given && leader && iterations_may_meet(*loop)) {
+    if (!placed.given && leader && product(loop->extents).as_int() && iterations_may_meet(*loop)) {
       placed.given = std::make_shared<ThreadMap>(
           holders_of(*loop, *leader, pinned_.at(storage((*leader)->buffer))));
     }

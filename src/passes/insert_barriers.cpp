@@ -4,21 +4,11 @@
 #include <unordered_map>
 
 #include "passes/converge.h"
+#include "passes/own_parts.h"
 #include "support/check.h"
 
 namespace tilewright {
 namespace {
-
-/// A proof that an access stays in its thread's own part of a buffer: along `axis` (or in the
-/// offset, if that is the rank), the thread is `index / unit % threads`.
-struct Claim {
-  Buffer view;
-  size_t axis;
-  int64_t unit;
-  ThreadRange threads;
-
-  friend bool operator==(const Claim&, const Claim&) = default;
-};
 
 /// One access of the kernel's text, with all that it may touch.
 struct Touch {
@@ -32,7 +22,7 @@ struct Touch {
   bool is_own_load = false;
   /// The wait that ends it, if it goes on after its statement.
   std::optional<Intrinsic> ends_with;
-  std::vector<Claim> claims;
+  std::vector<OwnPart> parts;
 
   /// Two of these need no barrier: threads do not order their own accesses to global memory.
   bool is_loose() const { return storage->scope == Scope::Global && !collective; }
@@ -41,7 +31,7 @@ struct Touch {
 bool alike(const Touch& a, const Touch& b) {
   const auto parts = [](const Touch& t) {
     return std::tie(t.storage, t.bytes.low, t.bytes.high, t.writes, t.atomic, t.collective,
-                    t.by_async_proxy, t.is_own_load, t.claims);
+                    t.by_async_proxy, t.is_own_load, t.parts);
   };
   return parts(a) == parts(b);
 }
@@ -57,7 +47,7 @@ bool conflict(const Touch& a, const Touch& b) {
   const bool writes = a.writes || b.writes || (b.is_own_load && !a.is_own_load);
   if (!writes || (a.atomic && b.atomic && a.storage == b.storage) || !overlap(a, b)) return false;
   if (a.is_loose() && b.is_loose()) return false;
-  return std::ranges::find_first_of(a.claims, b.claims) == a.claims.end();
+  return std::ranges::find_first_of(a.parts, b.parts) == a.parts.end();
 }
 
 bool are_apart(ThreadRange a, ThreadRange b) { return a.end() <= b.begin || b.end() <= a.begin; }
@@ -211,25 +201,6 @@ class Inserter {
     return constant(call->args[2]) * 8 / access.buffer()->type.total_bits();
   }
 
-  static std::vector<Claim> claims_of(const Expr& element, int64_t width, const Place& place) {
-    std::vector<Claim> claims;
-    const Interval threads = place.facts.bounds(place.thread);
-    if (threads.low == threads.high)
-      claims.push_back({storage(element->buffer), 0, 0, {static_cast<int>(threads.low), 1}});
-    for (size_t axis = 0; axis < element->args.size(); ++axis) {
-      const Expr& index = element->args[axis];
-      const int64_t unit = read_linear(index).coefficient(place.thread);
-      const int64_t extent = axis + 2 >= element->args.size() ? width : 1;
-      const auto is_own = [&](const Expr& e) {
-        return place.facts.proves(e / unit % place.threads.count == place.rank());
-      };
-      if (unit > 0 && is_own(index) && (extent == 1 || is_own(index + (extent - 1)))) {
-        claims.push_back({element->buffer, axis, unit, place.threads});
-      }
-    }
-    return claims;
-  }
-
   Touch describe(const Stmt& stmt, const Access& access, const Place& place,
                  bool collective) const {
     const Buffer& owner = storage(access.buffer());
@@ -243,7 +214,7 @@ class Inserter {
     if (call != nullptr && call->intrinsic == Intrinsic::CopyAsync)
       touch.ends_with = Intrinsic::CopyWait;
     const int64_t width = width_of(stmt, access);
-    if (width > 0) touch.claims = claims_of(access.element, width, place);
+    if (width > 0) touch.parts = own_parts(access.element, width, place);
     if (owner->scope == Scope::Global) return touch;
     touch.bytes = {0, owner->bytes() - 1};
     const Interval elements = place.facts.bounds(offset(access.element));

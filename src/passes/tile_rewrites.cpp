@@ -117,6 +117,8 @@ Block forward_in(const Block& block, const std::set<Buffer>& later, const Contex
   return {result.rbegin(), result.rend()};
 }
 
+}  // namespace
+
 Stmt loop_over(const Buffer& tile, FunctionRef<Stmt(const std::vector<Expr>&)> body) {
   std::vector<Expr> vars;
   for (int i = 0; i < tile->rank(); ++i) vars.push_back(make_var("i"));
@@ -124,8 +126,6 @@ Stmt loop_over(const Buffer& tile, FunctionRef<Stmt(const std::vector<Expr>&)> b
   const Loc loc = inner.loc();
   return {Parallel{vars, tile->shape, {std::move(inner)}}, loc};
 }
-
-}  // namespace
 
 const Store* only_store(const Stmt& stmt) {
   const auto* loop = stmt.as<Parallel>();

@@ -5,6 +5,9 @@
 
 namespace tilewright {
 
+/// A `Parallel` over the indices of `tile`.
+Stmt loop_over(const Buffer& tile, FunctionRef<Stmt(const std::vector<Expr>&)> body);
+
 /// A `Parallel` whose body is one store.
 const Store* only_store(const Stmt& stmt);
 

@@ -46,16 +46,17 @@ Plan::Launch plan_launch(const Program& program, const Launch& kernel, const Sym
 }
 
 /// Nothing if the grid is empty.
-std::optional<std::array<int64_t, 3>> grid_of(const Plan::Launch& launch,
+std::optional<std::array<int64_t, 3>> grid_of(const Plan::Launch& launch, const Module& module,
                                               const SymbolValues& values) {
   std::array<int64_t, 3> grid = {1, 1, 1};
   for (size_t d = 0; d < launch.grid.size(); ++d) grid[d] = launch.grid[d](values);
   if (std::ranges::min(grid) <= 0) return std::nullopt;
-  if (grid[0] <= INT32_MAX && grid[1] <= UINT16_MAX && grid[2] <= UINT16_MAX) return grid;
+  const std::array<int64_t, 3> most = module.largest_grid();
+  if (std::ranges::equal(grid, most, std::less_equal())) return grid;
   throw ArgumentError(
       values.symbols().loc(),
-      format("the grid of `{}` would be ({}, {}, {}), and a GPU allows ({}, {}, {})", launch.name,
-             grid[0], grid[1], grid[2], INT32_MAX, UINT16_MAX, UINT16_MAX))
+      format("the grid of `{}` would be ({}, {}, {}), and the target allows ({}, {}, {})",
+             launch.name, grid[0], grid[1], grid[2], most[0], most[1], most[2]))
       .hint("put the long dimension first");
 }
 
@@ -99,7 +100,7 @@ void run(const Plan& plan, Module& module, Device& device, Invocation& call,
   for (size_t index = 0; index < plan.launches.size(); ++index) {
     const Plan::Launch& launch = plan.launches[index];
     call.values[Symbols::kResident] = module.resident_blocks(index, call.device, options.caller);
-    const auto grid = grid_of(launch, call.values);
+    const auto grid = grid_of(launch, module, call.values);
     if (!grid) continue;
 
     std::pmr::vector<TensorMapSpec> maps(&arena);

@@ -72,6 +72,9 @@ class Module {
   virtual Handle begin_call(std::span<const Blank> /*blanks*/, const LaunchOptions& /*options*/) {
     return {};
   }
+  virtual std::array<int64_t, 3> largest_grid() const {
+    return {INT32_MAX, UINT16_MAX, UINT16_MAX};
+  }
   /// How many blocks of the kernel the device holds at once.
   virtual int resident_blocks(size_t kernel, DeviceId device, Caller* caller) = 0;
   virtual void launch(const Dispatch& dispatch, DeviceId device, const LaunchOptions& options) = 0;

@@ -114,7 +114,8 @@ struct Signature::Given {
   bool stride_matters(size_t d) const { return !empty && shape[d] > 1; }
 };
 
-Signature::Signature(const Program& program) : name_(program.name), symbols_(program.loc) {
+Signature::Signature(const Program& program, const std::vector<Guard>& wishes)
+    : name_(program.name), symbols_(program.loc) {
   for (const Parameter& parameter : program.parameters) {
     Slot& slot = slots_.emplace_back(Slot{parameter});
     if (!parameter.tensor) {
@@ -130,11 +131,12 @@ Signature::Signature(const Program& program) : name_(program.name), symbols_(pro
   for (const Requirement& requirement : program.requirements) {
     checks_.push_back({Formula(requirement.condition, symbols_), requirement});
   }
-  for (const Guard& guard : guards(program)) {
+  for (const Guard& guard : wishes) {
     const auto parameter = std::ranges::find(program.parameters, guard.tensor, &Parameter::tensor);
     TILE_CHECK(parameter != program.parameters.end());
     guards_.push_back({static_cast<size_t>(parameter - program.parameters.begin()),
-                       Formula(guard.condition, symbols_)});
+                       Formula(guard.condition, symbols_),
+                       static_cast<uintptr_t>(guard.alignment_bytes) - 1});
   }
   for (const Launch& kernel : program.kernels) grids_.push_back(to_formulas(kernel.grid, symbols_));
 }
@@ -284,7 +286,7 @@ GuardSet Signature::failed_guards(const Invocation& call) const {
   GuardSet failed = 0;
   for (size_t i = 0; i < guards_.size(); ++i) {
     const auto address = reinterpret_cast<uintptr_t>(call.tensors[guards_[i].parameter]);
-    if (address % 16 != 0 || guards_[i].condition(call.values) == 0) {
+    if ((address & guards_[i].low_bits) != 0 || guards_[i].condition(call.values) == 0) {
       failed |= GuardSet{1} << std::min(i, kLastGuardBit);
     }
   }

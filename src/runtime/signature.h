@@ -28,7 +28,8 @@ using GuardSet = uint64_t;
 /// What a program demands of a call, in tables that are quick to check. All variants share it.
 class Signature {
  public:
-  explicit Signature(const Program& program);
+  explicit Signature(const Program& program) : Signature(program, guards(program)) {}
+  Signature(const Program& program, const std::vector<Guard>& wishes);
 
   /// Checks the arguments, finds the dynamic sizes, and allocates each `NewTensor`. Throws an
   /// `ArgumentError` that names the parameter.
@@ -36,7 +37,7 @@ class Signature {
                   const LaunchOptions& options, Arena& arena) const;
 
   GuardSet failed_guards(const Invocation& call) const;
-  /// A flag for each of `guards(program)`.
+  /// A flag for each guard.
   std::vector<bool> flags(GuardSet failed) const;
   /// Whether every grid is empty.
   bool launches_nothing(const Invocation& call) const;
@@ -56,6 +57,7 @@ class Signature {
   struct Assumption {
     size_t parameter;
     Formula condition;
+    uintptr_t low_bits;  ///< Of the address, which should be zero.
   };
   struct Given;
 

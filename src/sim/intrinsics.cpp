@@ -154,6 +154,10 @@ void Translator::run(const Call& call) {
     case Assume:
     case CopiesLanded:
     case GemmWait:
+    case CompareSwap:
+    case Await:
+    case Transpose:
+    case Multiply:
     case SyncRole:
     case SyncThreads: internal_error(format("lowering left `{}`", info(call.intrinsic).name));
   }

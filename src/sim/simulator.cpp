@@ -58,11 +58,11 @@ void watch_what_is_written(Setup& setup) {
   }
 }
 
-Setup prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch,
-              uint64_t schedule) {
+Setup prepare(const std::shared_ptr<const Code>& code, const Dispatch& dispatch, uint64_t schedule,
+              bool checks) {
   Setup setup{code,
               dispatch.state,
-              Policy(environment("TILEWRIGHT_CHECK").value_or("")),
+              Policy(checks ? environment("TILEWRIGHT_CHECK").value_or("") : "off,assertion=error"),
               schedule != 0 ? schedule : schedule_from_environment(),
               dispatch.grid,
               {code->constants.rbegin(), code->constants.rend()}};
@@ -101,10 +101,10 @@ void mark_overlaps(Code& dependent, const Code& before) {
 
 class Simulator final : public Module {
  public:
-  Simulator(const Program& lowered, const Symbols& symbols, int sm, Survey* survey)
-      : survey_(survey) {
+  Simulator(const Program& lowered, const Symbols& symbols, const Settings& settings)
+      : checks_(settings.checks), survey_(settings.survey) {
     for (const Launch& kernel : lowered.kernels) {
-      Code code = Translator::translate(kernel, symbols, sm);
+      Code code = Translator::translate(kernel, symbols, settings.sm);
       if (kernel.dependent && !kernels_.empty()) mark_overlaps(code, *kernels_.back());
       kernels_.push_back(std::make_shared<Code>(std::move(code)));
     }
@@ -113,7 +113,7 @@ class Simulator final : public Module {
   Handle begin_call(std::span<const Blank> blanks, const LaunchOptions& options) override {
     const auto state = std::make_shared<CallState>();
     for (const Blank& blank : blanks) {
-      if (blank.bytes > 0 && survey_ == nullptr)
+      if (blank.bytes > 0 && checks_ && survey_ == nullptr)
         state->push_back({blank, std::vector<uint8_t>(blank.bytes)});
     }
     Host::enqueue(options.stream, [state] {
@@ -132,31 +132,32 @@ class Simulator final : public Module {
   void launch(const Dispatch& dispatch, DeviceId /*device*/,
               const LaunchOptions& options) override {
     if (survey_ != nullptr) {
-      Setup setup = prepare(kernels_[dispatch.kernel], dispatch, 0);
+      Setup setup = prepare(kernels_[dispatch.kernel], dispatch, 0, false);
       setup.policy = Policy("off");
       setup.survey = &survey_->launches[dispatch.kernel];
       Grid grid(setup);
       return survey_grid(grid);
     }
     run_blocking(options.caller, [&] {
-      Host::enqueue(options.stream,
-                    [setup = prepare(kernels_[dispatch.kernel], dispatch, options.schedule)] {
-                      Grid grid(setup);
-                      run_grid(grid);
-                    });
+      Host::enqueue(options.stream, [setup = prepare(kernels_[dispatch.kernel], dispatch,
+                                                     options.schedule, checks_)] {
+        Grid grid(setup);
+        run_grid(grid);
+      });
     });
   }
 
  private:
+  bool checks_;
   Survey* survey_;
   std::vector<std::shared_ptr<const Code>> kernels_;
 };
 
 }  // namespace
 
-std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm,
-                                    Survey* survey) {
-  return std::make_unique<Simulator>(lowered, symbols, sm, survey);
+std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols,
+                                    const Settings& settings) {
+  return std::make_unique<Simulator>(lowered, symbols, settings);
 }
 
 }  // namespace tilewright::sim

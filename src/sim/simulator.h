@@ -12,9 +12,14 @@
 
 namespace tilewright::sim {
 
-/// `sm` is the compute capability, times ten, whose tensor cores to imitate. With a `survey`,
-/// launches fill that in, and compute nothing of use.
-std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols, int sm,
-                                    Survey* survey = nullptr);
+struct Settings {
+  int sm = 90;  ///< The compute capability, times ten, whose tensor cores to imitate.
+  /// Without checks, only assertions and the faults that a kernel cannot survive are reported.
+  bool checks = true;
+  Survey* survey = nullptr;  ///< Launches fill it in, and compute nothing of use.
+};
+
+std::unique_ptr<Module> make_module(const Program& lowered, const Symbols& symbols,
+                                    const Settings& settings);
 
 }  // namespace tilewright::sim

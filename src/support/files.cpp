@@ -45,6 +45,25 @@ bool write_file_atomically(const std::string& path, std::string_view content) {
   return false;
 }
 
+TemporaryFolder::TemporaryFolder() {
+  const std::string parent = environment("TMPDIR").value_or("/tmp");
+  path_ = parent + "/tilewright-XXXXXX";
+  if (mkdtemp(path_.data()) != nullptr) return;
+  throw Error(Loc::unknown(), format("cannot make a folder in {}: {}. Set TMPDIR to another",
+                                     parent, std::generic_category().message(errno)));
+}
+
+std::string TemporaryFolder::write(std::string_view name, std::string_view content) const {
+  std::string file = format("{}/{}", path_, name);
+  if (write_file_atomically(file, content)) return file;
+  throw Error(Loc::unknown(), format("cannot write {}. Set TMPDIR to a folder with room", file));
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set any
   if (value == nullptr || *value == '\0') return std::nullopt;

@@ -18,6 +18,23 @@ bool may_write_file_of(size_t bytes);
 /// content or the new, never a part. Returns whether it succeeded.
 bool write_file_atomically(const std::string& path, std::string_view content);
 
+/// A new folder of the user's own under `TMPDIR`, which is removed with all that it holds.
+class TemporaryFolder {
+ public:
+  /// These two throw an `Error` that gives the reason.
+  TemporaryFolder();
+  /// Gives the file's path.
+  std::string write(std::string_view name, std::string_view content) const;
+
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
 /// The variable's value; nothing if it is unset or empty.
 std::optional<std::string> environment(const char* name);
 

@@ -58,7 +58,7 @@ class LoweredKernel : public testing::Test {
     const std::vector<Argument> arguments{input.view(), output.view()};
     Invocation call = signature.bind(arguments, DeviceId::Host, {}, arena);
     tilewright::run(make_plan(program, signature.symbols()),
-                    *sim::make_module(program, signature.symbols(), 90), Device::get({}), call, {},
+                    *sim::make_module(program, signature.symbols(), {}), Device::get({}), call, {},
                     arena);
   }
 

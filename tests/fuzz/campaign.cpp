@@ -12,6 +12,7 @@
 #include <mutex>
 #include <thread>
 
+#include "cpu/processor.h"
 #include "ir/print.h"
 #include "layouts.h"
 #include "simplifier.h"
@@ -52,6 +53,12 @@ class Campaign {
   explicit Campaign(const Settings& settings) : settings_(settings), targets_{settings.target} {
     if (settings.target.find(':') != std::string::npos) return;
     targets_ = {settings.target + ":sm_90a", settings.target + ":sm_80"};
+    if (settings.target != "cpu") return;
+    targets_.clear();
+    for (size_t variant = 0; variant < Cpu::kNames.size(); ++variant) {
+      if (cpu::host_cpu().has(static_cast<Cpu::Variant>(variant)))
+        targets_.push_back(format("cpu:{}", Cpu::kNames[variant]));
+    }
   }
 
   bool run() {

@@ -96,9 +96,9 @@ std::string difference(const Parameter& parameter, const Memory& expected, const
 Verdict compile_and_run(const Sample& sample, const std::vector<Memory>& expected,
                         const std::string& target, Announce announce) {
   announce("compiling");
-  Toolchain toolchain({target});
+  Toolchain toolchain(sample.program, {target});
   toolchain.cache = DiskCache("");
-  const Signature signature(sample.program);
+  const Signature signature(sample.program, toolchain.guards_of(sample.program));
   const Variant variant = build(sample, signature, toolchain);
   Forms forms;
   for (const Choice& choice : variant.choices) forms.set(static_cast<size_t>(choice.form));
@@ -106,8 +106,8 @@ Verdict compile_and_run(const Sample& sample, const std::vector<Memory>& expecte
   // One kernel at a time, so that a hang or a fault is laid at the right seed.
   static std::mutex gpu;
   std::unique_lock turn(gpu, std::defer_lock);
-  const bool simulated = toolchain.target.simulated;
-  if (!simulated) {
+  const DeviceId::Kind kind = toolchain.target.device_kind();
+  if (kind == DeviceId::Cuda) {
     if (Device::cuda_count() == 0) return {Verdict::Compiled, "", forms};
     announce("loading");  // Code for an older GPU is compiled again here.
     variant.module->resident_blocks(0, {DeviceId::Cuda}, nullptr);
@@ -115,8 +115,7 @@ Verdict compile_and_run(const Sample& sample, const std::vector<Memory>& expecte
     turn.lock();
   }
   announce("running");
-  const std::vector<Memory> actual =
-      run(sample, signature, variant, simulated ? DeviceId::Host : DeviceId::Cuda);
+  const std::vector<Memory> actual = run(sample, signature, variant, kind);
   for (size_t i = 0; i < actual.size(); ++i) {
     std::string found = difference(sample.program.parameters[i], expected[i], actual[i]);
     if (!found.empty()) return {Verdict::Wrong, std::move(found), forms};

@@ -38,7 +38,7 @@ def watched_jit(func=None, **options):
 
 
 sites.make_importable()
-tilewright.install_as_tilelang(map_devices=targets.is_simulated())
+tilewright.install_as_tilelang(map_devices=targets.is_on_host())
 vars(sys.modules["tilelang"])["jit"] = watched_jit
 # Some references ask for it, which on a GPU would take longer than all the tests.
 torch.compile = lambda function: function

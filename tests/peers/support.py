@@ -9,7 +9,7 @@ from tilewright import targets
 
 def tokens(on_simulator, on_gpu=1001):
     """A token count. It is a dynamic size, so both targets run the same kernels."""
-    return on_simulator if targets.is_simulated() else on_gpu
+    return on_simulator if targets.is_on_host() else on_gpu
 
 
 def cases(names, *rows):

@@ -23,6 +23,7 @@ def pytest_collection_modifyitems(config, items):
 
 def runnable_targets():
     yield from (f"sim:{architecture}" for architecture in ARCHITECTURES)
+    yield "cpu"
     if HAS_GPU:
         for architecture in ARCHITECTURES[targets.compute_capability("cuda") != (9, 0) :]:
             yield pytest.param(f"cuda:{architecture}", marks=pytest.mark.gpu)

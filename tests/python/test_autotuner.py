@@ -18,7 +18,7 @@ from harness import assert_equal, fails, small
 from programs import tuning
 from programs.tuning import FakeGpu, make_double
 from tilewright import _core, autotune, profiler
-from tilewright.autotuner import AutoTuner, gpu, record, set_autotune_inputs
+from tilewright.autotuner import AutoTuner, devices, record, set_autotune_inputs
 
 COSTS = [{"cost": 3}, {"cost": 1}, {"cost": 2}]
 
@@ -32,7 +32,7 @@ def records(monkeypatch, tmp_path):
 @pytest.fixture
 def card(sim, records, monkeypatch):
     fake = FakeGpu()
-    monkeypatch.setattr(gpu, "find", lambda *_: fake)
+    monkeypatch.setattr(devices, "find", lambda *_: fake)
     return fake
 
 
@@ -228,7 +228,7 @@ def test_a_run_that_is_too_long_and_a_fault(card):
 @pytest.mark.parametrize("quick", [False, True])
 def test_the_simulator_and_quick_take_the_first_that_works(sim, records, monkeypatch, quick):
     if quick:
-        monkeypatch.setattr(gpu, "find", lambda *_: FakeGpu())
+        monkeypatch.setattr(devices, "find", lambda *_: FakeGpu())
         monkeypatch.setattr(profiler, "quick", True)
     configs = [{"cost": 1, "threads": 0}, {"cost": 1, "factor": 3}, *COSTS]
     kernel = tune(configs, ref_prog=lambda x: 2 * x)(8)

@@ -99,9 +99,9 @@ def test_compile_flags_bring_headers_and_macros(target, tmp_path):
             A[T.get_thread_binding()] = T.call_extern("int32", "scaled", T.get_thread_binding())
 
     flags = ["-O3", "-include", tmp_path / "main.h", f"-I{tmp_path}/more", "-DFACTOR=5", "-D", "ON"]
-    if targets.is_simulated(target):
+    if targets.is_on_host(target):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TILEWRIGHT_TARGET", target.replace("sim", "cuda"))
+            patch.setenv("TILEWRIGHT_TARGET", "cuda:sm_80" if "sm_80" in target else "cuda")
             kernel = tilewright.JITKernel(scale, 0, compile_flags=flags)
         assert kernel.get_kernel_source().count("int twice(") == 1 and kernel.report.cubin
     else:

@@ -114,7 +114,7 @@ def test_matmul(target, sizes, dtype, transpose_b, bias, activation, out):
 def test_tf32_only_when_it_is_allowed(target):
     a, b = torch.full((40, 64), 1 + 2.0**-12), torch.ones(64, 24)
     assert (ops.matmul(a, b) == 64 + 2.0**-6).all()
-    assert (ops.matmul(a, b, allow_tf32=True) == 64).all()
+    assert (ops.matmul(a, b, allow_tf32=True) == 64 + 2.0**-6 * target.startswith("cpu")).all()
 
 
 def test_matmul_of_views_and_batches(target):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilewright import _core, profiler
-from tilewright.autotuner import gpu
+from tilewright.autotuner import devices
 from tilewright.autotuner.progress import Progress
 from tilewright.autotuner.record import Record, Winner, digest
 from tilewright.autotuner.settings import Settings
@@ -103,7 +103,7 @@ class Search:
         assert first.function is not None
         params = input_params(first.function, self.options.get("out_idx"))
         given = self.supplied or list(self.arguments.values())
-        device = gpu.find(self.options.get("target"), given)
+        device = devices.find(self.options.get("target"), given)
         sizes = self._dynamic_sizes(params)
         facts = {
             "device": device and device.name,
@@ -181,7 +181,7 @@ class Search:
         kernel._supply = functools.partial(_supply, self.supplied, self.settings)
         return True
 
-    def _run(self, candidate: _Candidate, device: gpu.Gpu | None) -> bool:
+    def _run(self, candidate: _Candidate, device: devices.Device | None) -> bool:
         """Checks it, and on a device times it too."""
         kernel = candidate.kernel
         assert kernel is not None
@@ -214,7 +214,7 @@ class Search:
                 return candidate.kernel
         raise self._nothing_works()
 
-    def _recall_or_search(self, record: Record, device: gpu.Gpu) -> TunedKernel:
+    def _recall_or_search(self, record: Record, device: devices.Device) -> TunedKernel:
         if kernel := self._recall(record):
             return kernel
         with device.entered(), record.locked():
@@ -233,7 +233,7 @@ class Search:
         candidate.kernel.ref_latency = winner.ref_latency
         return candidate.kernel
 
-    def _search(self, record: Record, device: gpu.Gpu) -> TunedKernel:
+    def _search(self, record: Record, device: devices.Device) -> TunedKernel:
         from concurrent.futures import ThreadPoolExecutor
 
         progress = Progress(self._name)
@@ -298,7 +298,7 @@ def _supply(
     return supplied
 
 
-def _require_alive(device: gpu.Gpu, candidate: _Candidate) -> None:
+def _require_alive(device: devices.Device, candidate: _Candidate) -> None:
     try:
         device.wait()
     except RuntimeError as fault:

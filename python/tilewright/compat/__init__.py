@@ -7,7 +7,7 @@ def install_as_tilelang(map_devices: bool = False) -> None:
     """Makes `import tilelang` and `import tvm` mean Tilewright, for the rest of this process.
 
     With `map_devices`, torch's `cuda` and `npu` devices also become the target's device. If that is
-    the CPU, the simulator runs what the source compiles for `cuda`.
+    the CPU, that target runs what the source compiles for `cuda`.
     """
     from tilewright import targets
     from tilewright.compat import modules
@@ -16,5 +16,5 @@ def install_as_tilelang(map_devices: bool = False) -> None:
     if map_devices:
         from tilewright.compat import devices
 
-        targets.simulate_gpu = targets.is_simulated()
+        targets.map_gpu = targets.is_on_host()
         devices.map_devices(targets.torch_device())

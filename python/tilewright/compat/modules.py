@@ -37,7 +37,7 @@ def _global_function(name: str, allow_missing: bool = False) -> None:
 def _current_device() -> Any:
     import torch
 
-    return torch.device("cpu" if targets.is_simulated() else f"cuda:{tensors.current_gpu()}")
+    return torch.device("cpu" if targets.is_on_host() else f"cuda:{tensors.current_gpu()}")
 
 
 class _Launch:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/thread_pool.h"
+#include "ops/product/cpu_kernel.h"
 #include "ops/product/schedule.h"
 #include "support/integers.h"
 
@@ -51,8 +53,8 @@ Array Multiplication::add_result(Call& call, const TensorView& like, const Maybe
 }
 
 bool Multiplication::suits_ring(const Machine& machine) const {
-  return machine.gpu.is_hopper() && product.operand.bits <= 16 && a.columns() > 0 && suits_tma(a) &&
-         suits_tma(b);
+  return machine.target.kind != Target::Host && machine.target.gpu.is_hopper() &&
+         product.operand.bits <= 16 && a.columns() > 0 && suits_tma(a) && suits_tma(b);
 }
 
 void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_t most) const {
@@ -63,6 +65,11 @@ void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_
                          b_scales.flat(), b_scales.strides[0], b_scales.strides[1], more...});
   };
   const auto launch_for = [&](int64_t rows) {
+    if (call.machine().target.kind == Target::Host) {
+      const CpuRecipe recipe{product, rows <= kFewRows};
+      const auto [strips, panels] = choose_block(recipe, rows, columns(), cpu::thread_count());
+      return launch(recipe, strips, panels);
+    }
     if (!suits_ring(call.machine())) return launch(PlainRecipe{product, rows <= kFewRows});
     const auto [tiling, blocks, lead] =
         choose_schedule(product, {rows, columns(), a.columns()}, call.machine().processors);

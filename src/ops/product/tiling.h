@@ -10,9 +10,9 @@ struct Sizes {
 };
 
 struct Tiling {
-  int rows, columns;  ///< Of the output that a block works on.
-  int split = 1;      ///< The blocks of a cluster divide K, and add up their sums.
-  int residents = 1;  ///< How many blocks share a multiprocessor.
+  int rows = 0, columns = 0;  ///< Of the output that a block works on.
+  int split = 1;              ///< The blocks of a cluster divide K, and add up their sums.
+  int residents = 1;          ///< How many blocks share a multiprocessor.
 
   /// wgmma has 64 rows and any number of columns, so for other tiles it works on the transpose.
   bool is_swapped() const { return rows % 64 != 0; }

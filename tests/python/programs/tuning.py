@@ -5,7 +5,7 @@ import time
 
 import tilewright
 import tilewright.language as T
-from tilewright.autotuner import gpu
+from tilewright.autotuner import devices
 
 
 class FakeGpu:
@@ -44,7 +44,7 @@ def make_double(n, cost, threads=32, factor=2):
 
 if __name__ == "__main__":
     card = FakeGpu()
-    gpu.find = lambda *_: card
+    devices.find = lambda *_: card
     configs = [{"cost": 3}, {"cost": 1}, {"cost": 2}]
     kernel = tilewright.autotune(configs, warmup=200)(make_double)(64)
     print(kernel.config["cost"], len(card.timed))

@@ -1,0 +1,214 @@
+"""Target `cpu` beside oneDNN, torch and a plain copy, each timed in turns with us in one run.
+
+`--onednn` names oneDNN's library. It and torch are held to the instruction set of our variant.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import functools
+import os
+import runpy
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onednn import OneDnn
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+ONEDNN_NAMES = {"avx2": "AVX2", "avx512": "AVX512_CORE", "avx512_vnni": "AVX512_CORE_VNNI"}
+ONEDNN_NAMES["avx512_bf16"] = "AVX512_CORE_BF16"
+SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 2001, 1500)]
+OUT_OF_CACHE = 16384, 7168
+
+
+def best_seconds(*runs: Callable[[], Any], budget: float = 1.0) -> list[float]:
+    """The least time of each. They take turns, so that all see the same machine."""
+    least, end = [float("inf")] * len(runs), time.perf_counter() + budget
+    for turn in range(1000):
+        if turn >= 4 and time.perf_counter() > end:
+            break
+        for i, run in enumerate(runs):
+            start = time.perf_counter()
+            run()
+            least[i] = min(least[i], time.perf_counter() - start)
+    return least
+
+
+def compare(name: str, unit: str, ours: tuple[Any, ...], peer: tuple[Any, ...]) -> None:
+    """Each side is an amount of work, and the call that does it. The peer may have several ways."""
+    ours[1]()
+    times = best_seconds(ours[1], *peer[1:])
+    own, other = ours[0] / times[0] / 1e9, peer[0] / min(times[1:]) / 1e9
+    print(f"{name:52} {own:7.1f} against {other:7.1f} {unit:8} {own / other:.3f}", flush=True)
+
+
+def example(name: str) -> dict[str, Any]:
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def classic_gemm(m: int, n: int, k: int) -> Any:
+    """The GEMM that every introduction to TileLang starts with."""
+    import tilewright.language as T
+
+    @T.prim_func
+    def gemm(
+        A: T.Tensor((m, k), T.float16),
+        B: T.Tensor((k, n), T.float16),
+        C: T.Tensor((m, n), T.float16),
+    ) -> None:
+        with T.Kernel(T.ceildiv(n, 128), T.ceildiv(m, 128), threads=128) as (bx, by):
+            a = T.alloc_shared((128, 32), T.float16)
+            b = T.alloc_shared((32, 128), T.float16)
+            c = T.alloc_fragment((128, 128), T.float32)
+            T.clear(c)
+            for step in T.Pipelined(T.ceildiv(k, 32), num_stages=3):
+                T.copy(A[by * 128, step * 32], a)
+                T.copy(B[step * 32, bx * 128], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[by * 128, bx * 128])
+
+    return gemm
+
+
+def time_matmul(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from tilewright import ops
+
+    onednn = OneDnn(arguments.onednn)
+
+    def one(m: int, n: int, k: int, transposed: bool) -> None:
+        a, b = torch.randn(m, k), torch.randn((n, k) if transposed else (k, n))
+        c, work = torch.empty(m, n), 2 * m * n * k
+        ours = work, lambda: ops.matmul(a, b, transposed)
+        name = f"fp32 matmul {m} x {n} x {k}{', B transposed' * transposed}, oneDNN"
+        compare(name, "GFLOP/s", ours, (work, *onednn.ways(a, b.T if transposed else b, c)))
+        torch.testing.assert_close(ours[1](), c, rtol=1e-3, atol=1e-3)
+
+    for shape in SHAPES:
+        for transposed in (False, True):
+            one(*shape, transposed)
+
+
+def time_gemm(arguments: argparse.Namespace) -> None:
+    import torch
+
+    import tilewright
+
+    onednn = OneDnn(arguments.onednn)
+
+    def one(n: int) -> None:
+        a, b, c = torch.randn(3, n, n)
+        peer = 2 * n**3, *onednn.ways(a, b, c)
+        kernel = tilewright.compile(classic_gemm(n, n, n))
+        halves = a.half(), b.half(), c.half()
+        name = f"fp16 GEMM {n}^3 in tiles of 128 x 128 x 32, oneDNN"
+        compare(name, "GFLOP/s", (peer[0], lambda: kernel(*halves)), peer)
+        torch.testing.assert_close(halves[2].float(), c, rtol=1e-2, atol=0.2)
+
+        fused = example("gemm")["linear_relu"](n, n, n)
+        inputs = a.bfloat16(), b.bfloat16(), torch.zeros(n)
+        name = f"examples/gemm.py (bf16) {n}^3, oneDNN"
+        compare(name, "GFLOP/s", (peer[0], lambda: fused(*inputs)), peer)
+
+    for n in (1024, 2048):
+        one(n)
+
+
+def time_attention(_: argparse.Namespace) -> None:
+    import torch
+
+    heads, length, dim = 8, 1024, 64
+    q, k, v = torch.randn(3, 1, length, heads, dim).bfloat16()
+    by_head = [t.float().transpose(1, 2).contiguous() for t in (q, k, v)]
+
+    def one(causal: bool) -> None:
+        kernel = example("flash_attention")["flash_attention"](1, length, heads, dim, causal)
+        work = 4 * heads * length**2 * dim / (1 + causal)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        peer = work, lambda: attend(*by_head, is_causal=causal)
+        name = f"examples/flash_attention.py{', causal' * causal}, torch"
+        compare(name, "GFLOP/s", (work, lambda: kernel(q, k, v)), peer)
+
+    for causal in (False, True):
+        one(causal)
+
+
+def time_rows(_: argparse.Namespace) -> None:
+    import torch
+
+    from tilewright import ops
+
+    def one(dtype: Any) -> None:
+        x, weight = torch.randn(OUT_OF_CACHE).to(dtype), torch.randn(OUT_OF_CACHE[1]).to(dtype)
+        y, label = torch.empty_like(x), str(dtype).removeprefix("torch.")
+        copy = 2 * x.nbytes, lambda: ctypes.memmove(y.data_ptr(), x.data_ptr(), x.nbytes)
+        norm = copy[0], lambda: ops.rms_norm(x, weight)
+        compare(f"rms_norm of {label}, memcpy", "GB/s", norm, copy)
+        quantize = x.nbytes + x.numel(), lambda: ops.quantize(x, "e4m3")
+        compare(f"quantize of {label} to e4m3, memcpy", "GB/s", quantize, copy)
+
+    for dtype in (torch.bfloat16, torch.float32):
+        one(dtype)
+
+
+def time_compile(_: argparse.Namespace) -> None:
+    import tilewright
+
+    def cold(build: Callable[[], Any]) -> None:
+        with tempfile.TemporaryDirectory() as os.environ["TILEWRIGHT_CACHE"]:
+            build()
+        del os.environ["TILEWRIGHT_CACHE"]
+
+    builds = {
+        "the fp16 GEMM": lambda: tilewright.compile(classic_gemm(1024, 1024, 1024)),
+        "examples/gemm.py": lambda: example("gemm")["linear_relu"](1024, 1024, 1024),
+    }
+    for name, build in builds.items():
+        [seconds] = best_seconds(functools.partial(cold, build), budget=0)
+        print(f"cold compile of {name:36} {seconds:7.2f} s")
+
+
+PARTS = {f.__name__[5:]: f for f in (time_matmul, time_gemm, time_attention, time_rows)}
+PARTS["compile"] = time_compile
+
+
+def keep_freed_memory() -> None:
+    """Each large result would otherwise get new pages, which cost more than any kernel here."""
+    trim_threshold, most_mappings = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(most_mappings, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--variant", help="by default, this processor's")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--onednn", default="libdnnl.so.3")
+    arguments = parser.parse_args()
+
+    import tilewright
+
+    os.environ["TILEWRIGHT_TARGET"] = f"cpu:{arguments.variant}" if arguments.variant else "cpu"
+    os.environ["TILEWRIGHT_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # Or oneDNN's threads would spin while ours work.
+    variant = tilewright.compile(classic_gemm(1, 1, 1)).target.partition(":")[2]
+    if variant in ONEDNN_NAMES:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = ONEDNN_NAMES[variant]
+        os.environ["ATEN_CPU_CAPABILITY"] = variant.partition("_")[0]
+        os.environ["MKL_ENABLE_INSTRUCTIONS"] = variant.partition("_")[0].upper()
+    tilewright.install_as_tilelang()
+    keep_freed_memory()
+    print(f"cpu:{variant}, {arguments.threads} thread{'s' * (arguments.threads > 1)}")
+    for part in arguments.parts or PARTS:
+        PARTS[part](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,307 @@
+// Instructions are written as `asm`, which gcc and clang spell alike. Their headers of intrinsics
+// would take longer to read than a kernel takes to compile.
+#include "cpu/primitives.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using enum Primitive::Shape;
+constexpr Cpu::Variant kAll = Cpu::Scalar;
+constexpr Cpu::Variant kAvx2 = Cpu::Avx2;
+constexpr Cpu::Variant kAvx512 = Cpu::Avx512;
+constexpr Cpu::Variant kNeon = Cpu::Neon;
+
+constexpr std::string_view kUnary = "@$(@$ x)";
+constexpr std::string_view kBinary = "@$(@$ a, @$ b)";
+constexpr std::string_view kTernary = "@$(@$ a, @$ b, @$ c)";
+constexpr std::string_view kDecode = "f32$(u32$ x)";
+constexpr std::string_view kEncode = "u32$(f32$ x)";
+constexpr std::string_view kDot = "@$(@$ sum, u32$ a, u32$ b)";
+constexpr std::string_view kIntegers = "i32 u32 i64 u64";
+
+constexpr std::string_view kLoad = "~$(const void* p, i64 at)";
+constexpr std::string_view kMaskedLoad = "~$(const void* p, i64 at, i32$ mask)";
+constexpr std::string_view kStore = "void(void* p, i64 at, ~$ x)";
+constexpr std::string_view kMaskedStore = "void(void* p, i64 at, i32$ mask, ~$ x)";
+
+// clang-format off
+constexpr Primitive kPrimitives[] = {
+    // Lanes and masks.
+    {"splat", "", Any, kAll, "@$(@ x)", "return (@$){`};"},
+    {"mask", "f64 i64 u64", Vector, kAll, "i32$(i64$ x)", "return __builtin_convertvector(x, i32$);"},
+    {"mask", "", Any, kAll, "i32$(i32$ x)", "return x;"},
+    {"select", "", Scalar, kAll, "@(i32 mask, @ a, @ b)", "return mask ? a : b;"},
+    {"select", "f64 i64 u64", Vector, kAll, "@$(i32$ mask, @$ a, @$ b)",
+     "i64$ m = __builtin_convertvector(mask, i64$);\n"
+     "return (@$)(((i64$)a & m) | ((i64$)b & (m ^ -1)));"},
+    {"select", "", Vector, kAll, "@$(i32$ mask, @$ a, @$ b)",
+     "return (@$)(((i32$)a & mask) | ((i32$)b & (mask ^ -1)));"},
+    {"bitset", "", Register, kAvx512, "u16(i32$ mask)",
+     "u16 r; __asm__(\"vpmovd2m %1, %0\" : \"=k\"(r) : \"v\"(mask)); return r;"},
+    {"bitset", "", Register, kAvx2, "u32(i32$ mask)",
+     "u32 r; __asm__(\"vmovmskps %1, %0\" : \"=r\"(r) : \"x\"(mask)); return r;"},
+    {"any", "", Register, kAvx2, "i32(i32$ mask)", "return tw_bitset_i32$(mask) != 0;"},
+    {"any", "", Vector, kAll, "i32(i32$ mask)",
+     "i32 r = 0; for (int i = 0; i < #; ++i) r |= mask[i]; return r != 0;"},
+
+    // Bits.
+    {"bits", "f32", Scalar, kAll, "u32(f32 x)", "u32 r; __builtin_memcpy(&r, &x, 4); return r;"},
+    {"bits", "f64", Scalar, kAll, "u64(f64 x)", "u64 r; __builtin_memcpy(&r, &x, 8); return r;"},
+    {"bits", "f32", Vector, kAll, "u32$(f32$ x)", "return (u32$)x;"},
+    {"bits", "f64", Vector, kAll, "u64$(f64$ x)", "return (u64$)x;"},
+    {"as", "f32", Scalar, kAll, "f32(u32 x)", "f32 r; __builtin_memcpy(&r, &x, 4); return r;"},
+    {"as", "f64", Scalar, kAll, "f64(u64 x)", "f64 r; __builtin_memcpy(&r, &x, 8); return r;"},
+    {"as", "f32", Vector, kAll, "f32$(u32$ x)", "return (f32$)x;"},
+    {"as", "f64", Vector, kAll, "f64$(u64$ x)", "return (f64$)x;"},
+
+    // Integers. Nothing traps, and as on a GPU, a shift by the width or more leaves nothing.
+    {"min", kIntegers, Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a < b), a, b);"},
+    {"max", kIntegers, Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a < b), b, a);"},
+    {"abs", kIntegers, Any, kAll, kUnary, "return tw_max_@$(x, -x);"},
+    {"popcount", "", Scalar, kAll, kUnary,
+     "return sizeof x == 8 ? __builtin_popcountll(x) : __builtin_popcount(x);"},
+    {"shl", "", Any, kAll, kBinary,
+     "@ last = 8 * sizeof last - 1;\n"
+     "return tw_select_@$(tw_mask_@$((b & last) == b), a << (b & last), a ^ a);"},
+    {"shr", "", Any, kAll, kBinary,
+     "@ last = 8 * sizeof last - 1;\n"
+     "return tw_select_@$(tw_mask_@$((b & last) == b), a >> (b & last), a >> last >> 1);"},
+    {"truncdiv", "u32 u64", Any, kAll, kBinary, "return a / tw_max_@$(b, tw_splat_@$(1));"},
+    {"truncdiv", "", Any, kAll, kBinary,
+     "@$ safe = tw_select_@$(tw_mask_@$((b == 0) | (b == -1)), tw_splat_@$(1), b);\n"
+     "return tw_select_@$(tw_mask_@$(b == -1), -a, a / safe);"},
+    {"truncmod", "", Any, kAll, kBinary, "return a - tw_truncdiv_@$(a, b) * b;"},
+    {"floordiv", "u32 u64", Any, kAll, kBinary, "return tw_truncdiv_@$(a, b);"},
+    {"floordiv", "", Any, kAll, kBinary,
+     "@$ q = tw_truncdiv_@$(a, b);\n"
+     "return tw_select_@$(tw_mask_@$((q * b != a) & ((a ^ b) < 0)), q - 1, q);"},
+    {"floormod", "", Any, kAll, kBinary, "return a - tw_floordiv_@$(a, b) * b;"},
+
+    // Floats. A NaN is ignored, and -0 is less than +0.
+    {"min", "", Any, kAll, kBinary,
+     "@$ r = tw_select_@$(tw_mask_@$((a < b) | (b != b)), a, b);\n"
+     "return tw_select_@$(tw_mask_@$(a == b), tw_as_@$(tw_bits_@$(a) | tw_bits_@$(b)), r);"},
+    {"max", "", Any, kAll, kBinary,
+     "@$ r = tw_select_@$(tw_mask_@$((a > b) | (b != b)), a, b);\n"
+     "return tw_select_@$(tw_mask_@$(a == b), tw_as_@$(tw_bits_@$(a) & tw_bits_@$(b)), r);"},
+    // These give `b` if the two are equal or unordered.
+    {"lesser", "f32", Register, kAvx2, kBinary,
+     "__asm__(\"vminps %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
+    {"lesser", "", Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a < b), a, b);"},
+    {"greater", "f32", Register, kAvx2, kBinary,
+     "__asm__(\"vmaxps %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
+    {"greater", "", Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a > b), a, b);"},
+    {"abs", "f32", Any, kAll, kUnary, "return tw_as_@$(tw_bits_@$(x) & 0x7FFFFFFF);"},
+    {"abs", "f64", Any, kAll, kUnary, "return tw_as_@$(tw_bits_@$(x) << 1 >> 1);"},
+    {"copysign", "", Any, kAll, kBinary,
+     "return tw_as_@$(tw_bits_@$(tw_abs_@$(a)) | (tw_bits_@$(b) ^ tw_bits_@$(tw_abs_@$(b))));"},
+    {"fma", "f32", Register, kAvx2, kTernary,
+     "__asm__(\"vfmadd231ps %2, %1, %0\" : \"+v\"(c) : \"v\"(a), \"v\"(b)); return c;"},
+    {"fma", "f64", Register, kAvx2, kTernary,
+     "__asm__(\"vfmadd231pd %2, %1, %0\" : \"+v\"(c) : \"v\"(a), \"v\"(b)); return c;"},
+    {"fma", "f32", Register, kNeon, kTernary,
+     "__asm__(\"fmla %0.4s, %1.4s, %2.4s\" : \"+w\"(c) : \"w\"(a), \"w\"(b)); return c;"},
+    {"fma", "f64", Register, kNeon, kTernary,
+     "__asm__(\"fmla %0.2d, %1.2d, %2.2d\" : \"+w\"(c) : \"w\"(a), \"w\"(b)); return c;"},
+    {"fma", "", Scalar, kAll, kTernary, "return __builtin_fma\\(a, b, c);"},
+    {"sqrt", "f32", Register, kAvx2, kUnary,
+     "__asm__(\"vsqrtps %1, %0\" : \"=v\"(x) : \"v\"(x)); return x;"},
+    {"sqrt", "f32", Register, kNeon, kUnary,
+     "__asm__(\"fsqrt %0.4s, %1.4s\" : \"=w\"(x) : \"w\"(x)); return x;"},
+    {"rsqrt", "", Scalar, kAll, kUnary, "return 1 / __builtin_sqrt(x);"},
+    {"round", "f32", Register, kAvx512, kUnary,
+     "__asm__(\"vrndscaleps $$8, %1, %0\" : \"=v\"(x) : \"v\"(x)); return x;"},
+    {"round", "f64", Register, kAvx512, kUnary,
+     "__asm__(\"vrndscalepd $$8, %1, %0\" : \"=v\"(x) : \"v\"(x)); return x;"},
+    {"round", "f32", Register, kAvx2, kUnary,
+     "__asm__(\"vroundps $$8, %1, %0\" : \"=x\"(x) : \"x\"(x)); return x;"},
+    {"round", "f64", Register, kAvx2, kUnary,
+     "__asm__(\"vroundpd $$8, %1, %0\" : \"=x\"(x) : \"x\"(x)); return x;"},
+    {"round", "f32", Register, kNeon, kUnary,
+     "__asm__(\"frintn %0.4s, %1.4s\" : \"=w\"(x) : \"w\"(x)); return x;"},
+    {"round", "", Scalar, kAll, kUnary, "return __builtin_rint\\(x);"},
+    {"floor", "", Vector, kAll, kUnary,
+     "@$ r = tw_round_@$(x);\nreturn tw_select_@$(tw_mask_@$(r > x), r - 1, r);"},
+    {"ceil", "", Vector, kAll, kUnary, "return -tw_floor_@$(-x);"},
+    {"trunc", "", Vector, kAll, kUnary, "return tw_copysign_@$(tw_floor_@$(tw_abs_@$(x)), x);"},
+    {"pow", "", Scalar, kAll, kBinary, "return __builtin_pow\\(a, b);"},
+    // A product and a sum, fused only where that is quicker.
+    {"mad", "", Scalar, kAll, kTernary, "return a * b + c;"},
+    {"mad", "", Vector, kAll, kTernary, "return tw_fma_@$(a, b, c);"},
+    // Good to 2 ulp. Like the GPU's, it gives zero in place of a subnormal.
+    {"fastexp2", "", Any, kAll, kUnary,
+     "f32$ bounded = tw_lesser_f32$(x, tw_splat_f32$(128));\n"
+     "f32$ shifted = bounded + 0x1.8p23f;\n"
+     "f32$ r = bounded - (shifted - 0x1.8p23f);\n"
+     "f32$ p = tw_mad_f32$(tw_splat_f32$(1.535336188e-4f), r, tw_splat_f32$(1.339887440e-3f));\n"
+     "p = tw_mad_f32$(p, r, tw_splat_f32$(9.618437357e-3f));\n"
+     "p = tw_mad_f32$(p, r, tw_splat_f32$(5.550332471e-2f));\n"
+     "p = tw_mad_f32$(p, r, tw_splat_f32$(2.402264791e-1f));\n"
+     "p = tw_mad_f32$(p, r, tw_splat_f32$(6.931472029e-1f));\n"
+     "p = tw_mad_f32$(p, r, tw_splat_f32$(1));\n"
+     "p = tw_as_f32$(tw_bits_f32$(p) + (tw_bits_f32$(shifted) << 23));\n"
+     "return tw_select_f32$(x >= -126, p, tw_greater_f32$(tw_splat_f32$(0), x));"},
+
+    // Dot products.
+    {"dotbf16", "", Register, Cpu::Avx512Bf16, kDot,
+     "__asm__(\"vdpbf16ps %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
+    {"doti16", "", Register, Cpu::Avx512Vnni, kDot,
+     "__asm__(\"vpdpwssd %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
+    {"doti16", "", Register, kAvx2, kDot,
+     "i32$ r; __asm__(\"vpmaddwd %2, %1, %0\" : \"=v\"(r) : \"v\"(a), \"v\"(b)); return sum + r;"},
+    {"dotu8i8", "", Register, Cpu::Avx512Vnni, kDot,
+     "__asm__(\"vpdpbusd %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
+    {"doti8", "", Register, Cpu::NeonDot, kDot,
+     "__asm__(\"sdot %0.4s, %1.16b, %2.16b\" : \"+w\"(sum) : \"w\"(a), \"w\"(b)); return sum;"},
+
+    // From a float to an integer, which saturates. NaN gives 0.
+    {"saturate", "i32", Vector, kAll, "i32$(f32$ x)",
+     "f32$ least = tw_splat_f32$(-0x1p31f), most = tw_splat_f32$(0x1.FFFFFEp30f);\n"
+     "i32$ r = __builtin_convertvector(tw_lesser_f32$(tw_greater_f32$(x, least), most), i32$);\n"
+     "return (r | ((x > most) & 127)) & (x == x);"},
+    {"saturate", "", Scalar, kAll, "@$(f32$ x)", "return tw_saturatewide_@(x);"},
+    {"saturatewide", "i32 i64", Scalar, kAll, "@$(f64$ x)",
+     "@ least = (u64)1 << (8 * sizeof least - 1);\n"
+     "return x != x ? 0 : x <= least ? least : x >= -(f64)least ? least - 1 : (@)x;"},
+    {"saturatewide", "", Scalar, kAll, "@$(f64$ x)", "return !(x > 0) ? 0 : x >= (@)-1 ? (@)-1 : (@)x;"},
+    // An odd last bit says that digits were lost, so rounding again gives what rounding once would.
+    {"toodd", "", Scalar, kAll, "f32$(f64$ x)",
+     "f32 r = x;\n"
+     "u32 bits = tw_bits_f32(r) - (__builtin_fabs(r) > __builtin_fabs(x));\n"
+     "return r == x || x != x ? r : tw_as_f32(bits | 1);"},
+
+    // Narrow floats. They round to nearest even, a NaN becomes all ones after the sign bit, and the
+    // 8- and 4-bit types saturate. Adding a power of two rounds a subnormal into the low bits.
+    {"decode", "bf16", Any, kAll, kDecode, "return tw_as_f32$(x << 16);"},
+    {"encode", "bf16", Any, kAll, kEncode,
+     "u32$ bits = tw_bits_f32$(x);\n"
+     "return tw_select_u32$(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, tw_splat_u32$(0x7FFF));"},
+    {"decode", "f16", Register, kAvx2, kDecode,
+     "u16$ half = __builtin_convertvector(x, u16$); return tw_loadhalf_f32$(&half, 0);"},
+    {"decode", "f16", Register, kNeon, kDecode,
+     "f32$ r; __asm__(\"xtn %0.4h, %1.4s\\n\\tfcvtl %0.4s, %0.4h\" : \"=w\"(r) : \"w\"(x)); return r;"},
+    {"decode", "f16", Any, kAll, kDecode,
+     "u32$ rest = x & 0x7FFF, normal = (rest << 13) + (112 << 23);\n"
+     "u32$ tiny = tw_bits_f32$(tw_as_f32$(normal + (1 << 23)) - 0x1p-14f);\n"
+     "normal = tw_select_u32$((i32$)rest >= 0x7C00, normal + (112 << 23), normal);\n"
+     "return tw_as_f32$(tw_select_u32$((i32$)rest < 0x400, tiny, normal) | (x & 0x8000) << 16);"},
+    {"encode", "f16", Register, kAvx2, kEncode,
+     "u16$ half;\n"
+     "x = tw_select_f32$(x == x, x, tw_splat_f32$(tw_as_f32(0x7FFFFFFF)));\n"
+     "__asm__(\"vcvtps2ph $$0, %1, %0\" : \"=m\"(half) : \"v\"(x));\n"
+     "return tw_load_u16$(&half, 0);"},
+    {"encode", "f16", Any, kAll, kEncode,
+     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(65536)), 10, 15);\n"
+     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 16 & 0x8000), tw_splat_u32$(0x7FFF));"},
+    {"narrow", "", Any, kAll, "u32$(f32$ size, int digits, int bias)",
+     "u32$ bits = tw_bits_f32$(size);\n"
+     "u32 unit = (u32)(151 - bias - digits) << 23;\n"
+     "u32$ tiny = tw_bits_f32$(size + tw_as_f32(unit)) - unit;\n"
+     "bits += ((u32)(bias - 127) << 23) + (1u << (22 - digits)) - 1 + (bits >> (23 - digits) & 1);\n"
+     "return tw_select_u32$(size < tw_as_f32((u32)(128 - bias) << 23), tiny, bits >> (23 - digits));"},
+    {"decode", "e5m2", Any, kAll, kDecode, "return tw_decode_f16$(x << 8);"},
+    {"encode", "e5m2", Any, kAll, kEncode,
+     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(57344)), 2, 15);\n"
+     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 24 & 0x80), tw_splat_u32$(0x7F));"},
+    {"decode", "e4m3", Any, kAll, kDecode,
+     "u32$ rest = x & 0x7F, normal = (rest << 20) + (120 << 23);\n"
+     "u32$ tiny = tw_bits_f32$(tw_as_f32$(normal + (1 << 23)) - 0x1p-6f);\n"
+     "normal = tw_select_u32$((i32$)rest < 8, tiny, normal) | (x & 0x80) << 24;\n"
+     "return tw_as_f32$(tw_select_u32$(rest == 0x7F, tw_splat_u32$(0x7FFFFFFF), normal));"},
+    {"encode", "e4m3", Any, kAll, kEncode,
+     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(448)), 3, 7);\n"
+     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 24 & 0x80), tw_splat_u32$(0x7F));"},
+    {"decode", "e2m1", Any, kAll, kDecode,
+     "u32$ rest = x & 7, normal = (rest << 22) + (126 << 23);\n"
+     "return tw_as_f32$(tw_select_u32$((i32$)rest < 2, -rest & 126 << 23, normal) | (x & 8) << 28);"},
+    {"encode", "e2m1", Any, kAll, kEncode,
+     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(6)), 1, 1);\n"
+     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 28 & 8), code);"},
+    {"decode", "e8m0", Any, kAll, kDecode,
+     "u32$ bits = tw_select_u32$(x == 0, tw_splat_u32$(1 << 22), x << 23);\n"
+     "return tw_as_f32$(tw_select_u32$(x == 0xFF, tw_splat_u32$(0x7FFFFFFF), bits));"},
+    {"encode", "e8m0", Any, kAll, kEncode,
+     "u32$ bits = tw_bits_f32$(tw_abs_f32$(x));\n"
+     "u32$ code = tw_min_u32$((bits + (1 << 22)) >> 23, tw_splat_u32$(254));\n"
+     "code = tw_select_u32$((i32$)bits < 3 << 21, code ^ code, code);\n"
+     "return tw_select_u32$(x == x, code, tw_splat_u32$(0xFF));"},
+
+    // Memory. Two threads may store to the halves of one byte. Whole vectors avoid `memcpy`, by
+    // which gcc 12.2 stores a constant that ends in zeros as if all its lanes were the first.
+    {"load", "u4", Scalar, kAll, kLoad, "return ((const u8*)p)[at >> 1] >> (at & 1) * 4 & 15;"},
+    {"store", "u4", Scalar, kAll, kStore,
+     "u8 *byte = (u8*)p + (at >> 1), old = *byte, shift = (at & 1) * 4;\n"
+     "while (!__atomic_compare_exchange_n(byte, &old, (old & 0xF0 >> shift) | (x & 15) << shift, 1,\n"
+     "                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}"},
+    {"load", "u4", Vector, kAll, kLoad,
+     "u64 bits = 0;\n"
+     "u32$ r, shifts;\n"
+     "if (at & 1) return tw_loadslowly_u4$(p, at, tw_splat_i32$(-1));\n"
+     "__builtin_memcpy(&bits, (const u8*)p + (at >> 1), # / 2);\n"
+     "for (int i = 0; i < #; ++i) shifts[i] = 4 * i;\n"
+     "r = tw_select_u32$(shifts < 32, tw_splat_u32$(bits), tw_splat_u32$(bits >> 32));\n"
+     "return r >> (shifts & 31) & 15;"},
+    {"store", "u4", Vector, kAll, kStore,
+     "typedef u64 Pairs __attribute__((vector_size(4 * #)));\n"
+     "typedef u8 Bytes __attribute__((vector_size(# / 2)));\n"
+     "if (at & 1) { tw_storeslowly_u4$(p, at, tw_splat_i32$(-1), x); return; }\n"
+     "Pairs pairs = (Pairs)(x & 15);\n"
+     "Bytes bytes = __builtin_convertvector(pairs | pairs >> 28, Bytes);\n"
+     "__builtin_memcpy((u8*)p + (at >> 1), &bytes, # / 2);"},
+    {"load", "", Scalar, kAll, kLoad, "return ((const @*)p)[at];"},
+    {"store", "", Scalar, kAll, kStore, "((@*)p)[at] = x;"},
+    {"loadhalf", "", Register, kAvx2, kLoad,
+     "f32$ r; __asm__(\"vcvtph2ps %1, %0\" : \"=v\"(r) : \"m\"(AT(u16, #))); return r;"},
+    {"loadhalf", "", Any, kAll, kLoad, "return tw_decode_f16$(tw_load_u16$(p, at));"},
+    {"load", "u8", Register, kAvx2, kLoad,
+     "u32$ r; __asm__(\"vpmovzxbd %1, %0\" : \"=v\"(r) : \"m\"(AT(u8, #))); return r;"},
+    {"load", "u16", Register, kAvx2, kLoad,
+     "u32$ r; __asm__(\"vpmovzxwd %1, %0\" : \"=v\"(r) : \"m\"(AT(u16, #))); return r;"},
+    {"load", "", Vector, kAll, kLoad,
+     "return __builtin_convertvector(VECTOR_AT(@, @$), ~$);"},
+    {"store", "u8", Register, kAvx512, kStore, "__asm__(\"vpmovdb %1, %0\" : \"=m\"(AT(u8, #)) : \"v\"(x));"},
+    {"store", "u16", Register, kAvx512, kStore, "__asm__(\"vpmovdw %1, %0\" : \"=m\"(AT(u16, #)) : \"v\"(x));"},
+    {"store", "u8", Vector, kAll, kStore,
+     "VECTOR_AT(u8, u8$) = __builtin_convertvector(__builtin_convertvector(x, u16$), u8$);"},
+    {"store", "", Vector, kAll, kStore,
+     "VECTOR_AT(@, @$) = __builtin_convertvector(x, @$);"},
+
+    {"loadmasked", "u8", Register, kAvx512, kMaskedLoad,
+     "u32$ r; __asm__(\"vpmovzxbd %1, %0%{%2%}%{z%}\" : \"=v\"(r) : \"m\"(AT(@, #)), \"Yk\"(tw_bitset_i32$(mask))); return r;"},
+    {"loadmasked", "u16", Register, kAvx512, kMaskedLoad,
+     "u32$ r; __asm__(\"vpmovzxwd %1, %0%{%2%}%{z%}\" : \"=v\"(r) : \"m\"(AT(@, #)), \"Yk\"(tw_bitset_i32$(mask))); return r;"},
+    {"loadmasked", "f32 i32 u32", Register, kAvx512, kMaskedLoad,
+     "@$ r; __asm__(\"vmovups %1, %0%{%2%}%{z%}\" : \"=v\"(r) : \"m\"(AT(@, #)), \"Yk\"(tw_bitset_i32$(mask))); return r;"},
+    {"loadmasked", "", Vector, kAll, kMaskedLoad,
+     "if (!tw_any_i32$(mask ^ -1)) return tw_load_@$(p, at);\n"
+     "return tw_any_i32$(mask) ? tw_loadslowly_@$(p, at, mask) : tw_splat_~$(0);"},
+    {"storemasked", "u8", Register, kAvx512, kMaskedStore,
+     "__asm__(\"vpmovdb %1, %0%{%2%}\" : \"+m\"(AT(@, #)) : \"v\"(x), \"Yk\"(tw_bitset_i32$(mask)));"},
+    {"storemasked", "u16", Register, kAvx512, kMaskedStore,
+     "__asm__(\"vpmovdw %1, %0%{%2%}\" : \"+m\"(AT(@, #)) : \"v\"(x), \"Yk\"(tw_bitset_i32$(mask)));"},
+    {"storemasked", "f32 i32 u32", Register, kAvx512, kMaskedStore,
+     "__asm__(\"vmovups %1, %0%{%2%}\" : \"+m\"(AT(@, #)) : \"v\"(x), \"Yk\"(tw_bitset_i32$(mask)));"},
+    {"storemasked", "", Vector, kAll, kMaskedStore,
+     "if (tw_any_i32$(mask ^ -1)) tw_storeslowly_@$(p, at, mask, x); else tw_store_@$(p, at, x);"},
+    {"loadslowly", "", Vector, kAll, kMaskedLoad,
+     "~$ r; for (int i = 0; i < #; ++i) r[i] = mask[i] ? tw_load_@(p, at + i) : 0; return r;"},
+    {"storeslowly", "", Vector, kAll, kMaskedStore,
+     "for (int i = 0; i < #; ++i) if (mask[i]) tw_store_@(p, at + i, x[i]);"},
+    {"gather", "", Vector, kAll, "~$(const void* p, i64 at, i32$ mask, i32$ steps)",
+     "~$ r; for (int i = 0; i < #; ++i) r[i] = mask[i] ? tw_load_@(p, at + steps[i]) : 0; return r;"},
+    {"scatter", "", Vector, kAll, "void(void* p, i64 at, i32$ mask, i32$ steps, ~$ x)",
+     "for (int i = 0; i < #; ++i) if (mask[i]) tw_store_@(p, at + steps[i], x[i]);"},
+    {"compareswap", "", Scalar, kAll, "~(void* p, i64 at, @ expected, @ desired)",
+     "__atomic_compare_exchange_n((@*)p + at, &expected, desired, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);\n"
+     "return expected;"},
+
+    // Whatever else takes one float is the C library's.
+    {"", "f32 f64", Scalar, kAll, kUnary, "return __builtin_?\\(x);"},
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const Primitive> primitives() { return kPrimitives; }
+
+}  // namespace tilewright::cpu

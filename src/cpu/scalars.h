@@ -1,0 +1,18 @@
+// Leaving only the scalar operations that C has, or that the prelude defines.
+#pragma once
+
+#include "ir/walk.h"
+
+namespace tilewright::cpu {
+
+/// Makes each packed value an unsigned integer, so that lanes can come to mean those of a vector.
+Block unpack(const Block& body);
+
+/// An atomic on a block's own memory becomes a load and a store, and one on a tensor a loop around
+/// `CompareSwap`. Accesses must have their guards.
+Block expand_atomics(const Block& body);
+
+/// Of the GPU's approximations only `FastExp2` is worth having. The rest become exact.
+Block drop_approximations(const Block& body);
+
+}  // namespace tilewright::cpu

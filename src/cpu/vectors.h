@@ -1,0 +1,34 @@
+// Vector code, and how it names memory.
+//
+// From `flatten_accesses` on, the operands of an access are its offset alone. A load or an address
+// whose type has lanes stands for that many neighbours, and may have two more operands: a mask, and
+// then each lane's own distance from the offset. Masked lanes load zero. A `Select` on a mask
+// evaluates both its sides. A local buffer whose type has lanes is an array of vectors.
+#pragma once
+
+#include "ir/walk.h"
+#include "target/cpu.h"
+
+namespace tilewright::cpu {
+
+Block flatten_accesses(const Block& body);
+
+inline Expr splat(const Expr& x, int lanes) {
+  return x.type().lanes == lanes ? x : make_expr(Op::Splat, x.type().with_lanes(lanes), {x});
+}
+/// Lane `i` of the result is lane `place(i)` of `a` and `b` together.
+Expr shuffle(const Expr& a, const Expr& b, FunctionRef<int(int)> place);
+/// `a` and `b` have one type.
+inline Expr operate(Op op, const Expr& a, const Expr& b) { return make_expr(op, a.type(), {a, b}); }
+
+/// The first trips of `loop`, `lanes` at a time, as far as they fill whole vectors. Nothing if they
+/// could tell, or if the body has what vectors cannot do.
+std::optional<Block> widen(const For& loop, int lanes, const Place& place, const Loc& loc);
+
+/// Of each nest, widens the loop with which it is estimated to run fastest.
+Block vectorize(const Block& body, const Place& start, Cpu cpu);
+
+/// Writes out each `Multiply` and `Transpose` in vectors.
+Block expand_micro_kernels(const Block& body, Cpu cpu);
+
+}  // namespace tilewright::cpu
