@@ -21,8 +21,8 @@ add_library(tilewright_private INTERFACE)
 target_include_directories(tilewright_private INTERFACE src)
 target_compile_options(tilewright_private INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
-if(SKBUILD)
-  # A wheel may need no system library. Elsewhere the compiled fmt saves seconds on every file.
+if(SKBUILD OR CMAKE_CROSSCOMPILING)
+  # These can rely on no system library. Elsewhere the compiled fmt saves seconds on every file.
   target_link_libraries(tilewright_private INTERFACE fmt::fmt-header-only)
 else()
   target_link_libraries(tilewright_private INTERFACE fmt::fmt)
@@ -68,10 +68,13 @@ if(TILEWRIGHT_TESTS)
     add_executable(tilewright_fuzz ${fuzzer})
     target_include_directories(tilewright_fuzz PRIVATE tests/fuzz)
     target_link_libraries(tilewright_fuzz PRIVATE tilewright tilewright_private)
+    set(on_cpu --target cpu --expressions 0 --layouts 0 --programs 20)
     if(sanitized)
       set(slice --programs 12 --expressions 1000 --layouts 10 --jobs 2)
+      list(APPEND on_cpu --programs 3 --jobs 2)
     endif()
     add_test(NAME tilewright_fuzz COMMAND tilewright_fuzz ${slice})
+    add_test(NAME tilewright_fuzz_cpu COMMAND tilewright_fuzz ${on_cpu})
   endif()
 
   # An example checks its own result, so each is a test too.

@@ -1,7 +1,8 @@
-# make run        quantise and multiply in FP8: on the GPU if there is one, else on the simulator
+# make run        quantise and multiply in FP8: on the GPU if there is one, else on the CPU
 # make test       the C++ and Python tests
 # make test-full  those, and every check below but `lint` and `plant-bugs`
 # make test-asan  the C++ tests under sanitizers; also test-tsan, test-asan-gcc and test-tsan-gcc
+# make test-neon  the C++ tests and the fuzzer, built for Arm and run under qemu
 # make test-install  `pip install .` and the C++ tests with g++; the examples compiled by TileLang
 # make test-sweeps   the Python tests that are too long for `make test`
 # make test-peers    all tests of TileKernels, and the count of TileOPs' kernels that compile
@@ -20,9 +21,11 @@ PYTHON := .venv/bin/python
 CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu')
 SANITIZED = test-asan test-tsan test-asan-gcc test-tsan-gcc
+peers = for target in sim cpu; do \
+	TILEWRIGHT_TARGET=$$target $(PYTHON) -m pytest -q -n $(JOBS) tests/peers $(1) || exit; done
 
-.PHONY: run test test-full test-install test-sweeps test-peers test-mutants $(SANITIZED) fuzz \
-	plant-bugs cppcheck lint format carry setup build module fuzzer
+.PHONY: run test test-full test-install test-sweeps test-peers test-mutants $(SANITIZED) test-neon \
+	fuzz plant-bugs cppcheck lint format carry setup build module fuzzer
 
 run: module
 	PYTHONPATH=python $(PYTHON) -m tilewright examples/fp8_linear.py
@@ -31,16 +34,16 @@ test: build
 	ctest --preset $(PRESET) -j $(JOBS)
 	$(PYTHON) -m pytest -q -n $(JOBS)
 	tools/get-peers
-	$(PYTHON) -m pytest -q tests/peers -m 'not full'
+	$(call peers,-m 'not full')
 
-test-full: test test-peers test-sweeps test-mutants fuzz $(SANITIZED) test-install cppcheck
+test-full: test test-peers test-sweeps test-mutants fuzz $(SANITIZED) test-neon test-install cppcheck
 
 test-sweeps: build
 	$(PYTHON) -m pytest -q -n $(JOBS) --full -m full
 
 test-peers: module
 	tools/get-peers
-	$(PYTHON) -m pytest -q -n $(JOBS) tests/peers
+	$(call peers)
 	PYTHONPATH=python $(PYTHON) tests/peers/tileops_census.py --survey
 
 test-mutants: module
@@ -49,11 +52,13 @@ test-mutants: module
 fuzz: fuzzer
 	build/$(PRESET)/tilewright_fuzz --seed $(SEED) --programs $(PROGRAMS) --jobs $(JOBS) \
 		--expressions 500000 --layouts 2000 --each-form $$(($(PROGRAMS) / 200))
+	build/$(PRESET)/tilewright_fuzz --seed $(SEED) --programs $$(($(PROGRAMS) / 10)) --jobs $(JOBS) \
+		--expressions 0 --layouts 0 --target cpu
 
 plant-bugs: fuzzer
 	$(PYTHON) tools/plant_bugs.py build/$(PRESET)
 
-$(SANITIZED): test-%: build/%/build.ninja
+$(SANITIZED) test-neon: test-%: build/%/build.ninja
 	cmake --build --preset $* -j $(JOBS)
 	ctest --preset $* -j $(JOBS)
 
@@ -87,6 +92,10 @@ carry: build
 
 setup:
 	@tools/setup
+
+build/neon/build.ninja:
+	@tools/setup arm
+	cmake --preset neon
 
 build/%/build.ninja: | setup
 	cmake --preset $*

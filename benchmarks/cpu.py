@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from onednn import OneDnn
@@ -25,25 +26,27 @@ SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 
 OUT_OF_CACHE = 16384, 7168
 
 
-def best_seconds(*runs: Callable[[], Any], budget: float = 1.0) -> list[float]:
-    """The least time of each. They take turns, so that all see the same machine."""
-    least, end = [float("inf")] * len(runs), time.perf_counter() + budget
-    for turn in range(1000):
-        if turn >= 4 and time.perf_counter() > end:
-            break
-        for i, run in enumerate(runs):
-            start = time.perf_counter()
-            run()
-            least[i] = min(least[i], time.perf_counter() - start)
-    return least
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def compare(name: str, unit: str, ours: tuple[Any, ...], peer: tuple[Any, ...]) -> None:
-    """Each side is an amount of work, and the call that does it. The peer may have several ways."""
-    ours[1]()
-    times = best_seconds(ours[1], *peer[1:])
-    own, other = ours[0] / times[0] / 1e9, peer[0] / min(times[1:]) / 1e9
-    print(f"{name:52} {own:7.1f} against {other:7.1f} {unit:8} {own / other:.3f}", flush=True)
+    """Each side is an amount of work, and the call that does it. The peer may have several ways.
+
+    A shared machine's speed drifts, so the ratio is the median of those between neighbouring calls.
+    """
+    for run in (ours[1], *peer[1:]):
+        run()
+    best = min(peer[1:], key=lambda way: min(seconds(way) for _ in range(3)))
+    rates: list[tuple[float, float]] = []
+    end = time.perf_counter() + 1
+    while len(rates) < 9 or time.perf_counter() < end:
+        rates.append((ours[0] / seconds(ours[1]) / 1e9, peer[0] / seconds(best) / 1e9))
+    own, other = map(median, zip(*rates, strict=True))
+    ratio = median(a / b for a, b in rates)
+    print(f"{name:52} {own:7.1f} against {other:7.1f} {unit:8} {ratio:.3f}", flush=True)
 
 
 def example(name: str) -> dict[str, Any]:
@@ -169,8 +172,8 @@ def time_compile(_: argparse.Namespace) -> None:
         "examples/gemm.py": lambda: example("gemm")["linear_relu"](1024, 1024, 1024),
     }
     for name, build in builds.items():
-        [seconds] = best_seconds(functools.partial(cold, build), budget=0)
-        print(f"cold compile of {name:36} {seconds:7.2f} s")
+        typical = median(seconds(functools.partial(cold, build)) for _ in range(5))
+        print(f"cold compile of {name:36} {typical:7.2f} s")
 
 
 PARTS = {f.__name__[5:]: f for f in (time_matmul, time_gemm, time_attention, time_rows)}

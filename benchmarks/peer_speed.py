@@ -1,7 +1,7 @@
 """Times TileKernels' quantisation, transpose and mHC kernels as a share of the memory limit.
 
 tests/peers checks their results. A case that fails is reported, and a new process takes the rest.
-Without a GPU, the cases are only run on the simulator, which wants few tokens.
+Without a GPU, the cases are only run, on few tokens.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def load_cases():
         return WatchedFunction(func, options) if func else lambda f: WatchedFunction(f, options)
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "peers"))
-    tilewright.install_as_tilelang(map_devices=targets.is_simulated())
+    tilewright.install_as_tilelang(map_devices=targets.is_on_host())
     vars(sys.modules["tilelang"])["jit"] = jit
     import peer_cases
 
@@ -74,7 +74,7 @@ def measure(case, twice, done):
             again = [named[f"the buffer `{name}`"] for name in twice.get(factory, ())]
             moved = sum(x.nbytes for x in tensors_in([*arguments, *again, *pointed_to]))
             moved += sum(x.nbytes for x in tensors_in(results))
-            time = float("nan") if targets.is_simulated() else microseconds(kernel, arguments)
+            time = float("nan") if targets.is_on_host() else microseconds(kernel, arguments)
             yield factory.removeprefix("get_").strip("_"), moved, time, kernel.remarks
 
 

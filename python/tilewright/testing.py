@@ -68,7 +68,7 @@ def _skip_unless(holds: bool, reason: str) -> Any:
 
 
 def requires_cuda(test: Any) -> Any:
-    """Never skips: without a GPU, the simulator runs the kernels."""
+    """Never skips: without a GPU, the CPU runs the kernels."""
     return test
 
 

@@ -109,8 +109,14 @@ std::optional<std::string> find_c_compiler(Cpu cpu) {
     throw CompileError(Loc::unknown(), format("TILEWRIGHT_CC is `{}`, which is no program", *named))
         .hint("give the name or the path of gcc or clang, with no arguments");
   }
-  if (cpu.is_arm() && !host_cpu().is_arm()) return find_program("aarch64-linux-gnu-gcc");
-  if (cpu.is_x86() && host_cpu().is_arm()) return find_program("x86_64-linux-gnu-gcc");
+  if (cpu.variant != Cpu::Scalar && cpu.is_arm() != host_cpu().is_arm()) {
+    const char* cross = cpu.is_arm() ? "aarch64-linux-gnu-gcc" : "x86_64-linux-gnu-gcc";
+    if (std::optional<std::string> path = find_program(cross)) return path;
+    throw CompileError(
+        Loc::unknown(),
+        format("`cpu:{}` needs {}, and is code that this processor cannot run", cpu.name(), cross))
+        .hint(format("compile for `cpu`, which here means `cpu:{}`", host_cpu().name()));
+  }
   for (const char* name : {"cc", "gcc", "clang"}) {
     if (std::optional<std::string> path = find_program(name)) return path;
   }

@@ -27,6 +27,27 @@ int depth_of(const Block& block) {
   return depth;
 }
 
+bool waits_for_memory(const For& loop) {
+  return std::ranges::any_of(effects(loop.body).reads,
+                             [](const Buffer& b) { return b->scope == Scope::Global; });
+}
+
+/// A shallow loop is better left to get vectors of its own, unless the deep one before it waits for
+/// memory: then the more work there is between its loads, the better.
+bool suit_each_other(const For& first, const For& second) {
+  const int lead = depth_of(first.body) - depth_of(second.body);
+  return lead == 0 || (lead > 0 && waits_for_memory(first));
+}
+
+/// Whether `second` goes through a row of a few vectors with a number that `first` has only just
+/// made of it. It would spend much of its time waiting for that.
+bool should_lag(const For& first, const For& second) {
+  const auto* row = second.body.size() == 1 ? second.body[0].as<For>() : nullptr;
+  const int64_t length = row != nullptr ? row->extent.as_int().value_or(0) : 0;
+  return length >= 32 && length <= 512 && first.extent.as_int() > 1 && waits_for_memory(first) &&
+         first.body.back().as<For>() == nullptr;
+}
+
 /// A caller may pass one tensor for two parameters that look alike.
 bool are_twins(const Buffer& a, const Buffer& b) {
   return a->scope == Scope::Global && b->scope == Scope::Global &&
@@ -57,10 +78,10 @@ bool commute(const Block& earlier, const Stmt& later) {
          !conflict(earlier, {later}, [](const Expr&, const Expr&) { return false; });
 }
 
-/// The two bodies as one, if each trip of `second` needs only the same trip of `first`.
-std::optional<Block> joined(const For& first, const For& second) {
+/// The two loops as one, if each trip of `second` needs only the same trip of `first`.
+std::optional<For> joined(const For& first, const For& second, const Loc& loc) {
   if (first.kind != LoopKind::Unordered || !same(first.extent, second.extent) ||
-      first.extent->has_load || depth_of(first.body) != depth_of(second.body)) {
+      first.extent->has_load || !suit_each_other(first, second)) {
     return std::nullopt;
   }
   const Effects made = effects(first.body);
@@ -90,24 +111,29 @@ std::optional<Block> joined(const For& first, const For& second) {
     }
     return false;
   };
-  return conflict(first.body, rest, meet_in_one_trip) ? std::nullopt : std::optional(both);
+  if (conflict(first.body, rest, meet_in_one_trip)) return std::nullopt;
+  if (!should_lag(first, second)) return For{first.var, first.extent, both, first.kind};
+  const Expr& trip = first.var;
+  return For{trip,
+             first.extent + 1,
+             {{If{trip < first.extent, first.body}, loc},
+              {If{trip > 0, substitute(second.body, {{second.var, trip - 1}})}, loc}}};
 }
 
 /// Joins `stmt` to one of the last loops of `block`. What stands between goes before or after them.
 bool join_to_earlier(Block& block, const Stmt& stmt) {
   for (auto at = block.end(); at != block.begin() && block.end() - at <= kFarthest;) {
     if (!is_plain(*--at)) return false;
-    std::optional<Block> body =
-        at->as<For>() != nullptr ? joined(*at->as<For>(), *stmt.as<For>()) : std::nullopt;
-    if (!body) continue;
+    std::optional<For> loop = at->as<For>() != nullptr
+                                  ? joined(*at->as<For>(), *stmt.as<For>(), at->loc())
+                                  : std::nullopt;
+    if (!loop) continue;
     Block before;
     Block after{*at};
     for (const Stmt& between : std::span(at + 1, block.end()))
       (commute(after, between) ? before : after).push_back(between);
     if (!commute({after.begin() + 1, after.end()}, stmt)) return false;
-    For loop = *at->as<For>();
-    loop.body = std::move(*body);
-    after.front() = {std::move(loop), at->loc()};
+    after.front() = {std::move(*loop), at->loc()};
     block.erase(at, block.end());
     append(block, before);
     append(block, after);

@@ -1,8 +1,10 @@
 #include "cpu/lower.h"
 
+#include "cpu/caches.h"
 #include "cpu/fission.h"
 #include "cpu/fragments.h"
 #include "cpu/fuse.h"
+#include "cpu/hoist.h"
 #include "cpu/packing.h"
 #include "cpu/reductions.h"
 #include "cpu/scalars.h"
@@ -25,7 +27,6 @@
 namespace tilewright::cpu {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kMostBytesOnStack = 1024;
 constexpr int64_t kMostBlockBytes = int64_t{1} << 30;
 
@@ -53,7 +54,7 @@ void place_arrays(Launch& kernel) {
                              (owner->type.lanes > 1 || owner->bytes() <= kMostBytesOnStack);
     if (owner->scope == Scope::Global || is_on_stack || !placed.insert(owner).second) return false;
     kernel.shared.push_back({owner, kernel.shared_bytes});
-    kernel.shared_bytes += round_up(owner->bytes(), kCacheLineBytes) + 3 * kCacheLineBytes;
+    kernel.shared_bytes += round_up(owner->bytes(), kLineBytes) + 3 * kLineBytes;
     if (kernel.shared_bytes <= kMostBlockBytes) return false;
     throw CompileError(owner->loc.known() ? owner->loc : kernel.loc,
                        format("with `{}`, a block needs more than {} bytes of memory", owner->name,
@@ -61,20 +62,9 @@ void place_arrays(Launch& kernel) {
   });
   kernel.body = rewrite(kernel.body, [&](const Stmt& stmt) {
     const auto* allocate = stmt.as<Allocate>();
-    const bool is_idle = is_call(stmt, Intrinsic::Assume) ||
-                         (allocate != nullptr && (allocate->buffer->scope != Scope::Local ||
-                                                  placed.contains(allocate->buffer)));
+    const bool is_idle = allocate != nullptr && (allocate->buffer->scope != Scope::Local ||
+                                                 placed.contains(allocate->buffer));
     return is_idle ? Replacement(Block{}) : std::nullopt;
-  });
-}
-
-/// Offsets that are summed in 64 bits let the C compiler step a pointer along.
-Block widen_offsets(const Block& body) {
-  return rewrite_exprs(body, [](const Expr& e) {
-    if (!is_access(e) || e->args[0].as_int()) return e;
-    std::vector<Expr> args = e->args;
-    args[0] = read_linear(args[0]).build(i64);
-    return make_expr(e->op, e.type(), std::move(args), e->buffer);
   });
 }
 
@@ -110,12 +100,15 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("split_threads", split_threads(body, context, layouts));
   tidy();
   then("fuse_loops", forward_stores(fuse_loops(body), false));
-  then("add_offsets", add_offsets(remove_dead_code(body)));
+  then("add_offsets", add_offsets(hold_decoded(remove_dead_code(body))));
   tidy();
   then("guard_accesses", expand_atomics(guard_accesses(body, context.top, true)));
   then("expand_portable_math", expand_portable_math(body));
-  then("vectorize", vectorize(flatten_accesses(body), context.top, options.cpu));
-  then("expand_micro_kernels", widen_offsets(expand_micro_kernels(body, options.cpu)));
+  then("prefetch_tiles", prefetch_tiles(flatten_accesses(body), options.cpu));
+  then("vectorize", vectorize(body, context.top, options.cpu));
+  then("stream_tensors", stream_tensors(body, options.cpu));
+  then("expand_micro_kernels", expand_micro_kernels(body, options.cpu));
+  then("hoist_invariants", hoist_invariants(body));
   place_arrays(kernel);
   collect_arguments(kernel);
 }

@@ -32,6 +32,13 @@ void* block_memory(size_t bytes) {
   return std::memset(memory.get(), 0, bytes);
 }
 
+/// On x86, stores that go past the caches are ordered by nothing less.
+void finish_streamed_stores() {
+#ifdef __x86_64__
+  __builtin_ia32_sfence();
+#endif
+}
+
 /// A caller may have asked for another rounding, or for subnormals to be flushed.
 class UsualArithmetic {
  public:
@@ -105,6 +112,7 @@ class Library {
         x = 0;
         if (++y == grid[1]) y = 0, ++z;
       }
+      finish_streamed_stores();
       if (status != 0) failure = status;
       return status == 0;
     });

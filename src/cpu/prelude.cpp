@@ -9,7 +9,11 @@
 namespace tilewright::cpu {
 namespace {
 
-constexpr std::string_view kOpening = R"(typedef signed char i8;
+constexpr std::string_view kOpening = R"(#if __GNUC__ >= 12
+// Given each loop's registers apart, the sums of a micro-kernel get moved and spilled.
+#pragma GCC optimize("ira-region=one")
+#endif
+typedef signed char i8;
 typedef unsigned char u8;
 typedef short i16;
 typedef unsigned short u16;
@@ -47,11 +51,13 @@ struct Request {
 
   bool suits(const Primitive& primitive, Cpu cpu) const {
     const bool fits = lanes > 1 && lanes * (is_wide() ? 2 : 1) <= cpu.lanes();
+    const auto lists = [&](const std::string& type) {
+      return format(" {} ", primitive.types).find(format(" {} ", type)) != std::string::npos;
+    };
     const std::array has_shape{true, lanes == 1, lanes > 1, fits};
     return (primitive.name.empty() || primitive.name == function) && has_shape[primitive.shape] &&
            cpu.has(primitive.needs) &&
-           (primitive.types.empty() ||
-            format(" {} ", primitive.types).find(format(" {} ", element)) != std::string::npos);
+           (primitive.types.empty() || lists(element) || lists(fill("@$")));
   }
 
   std::string fill(std::string_view text) const {

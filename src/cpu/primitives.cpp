@@ -16,9 +16,11 @@ constexpr std::string_view kBinary = "@$(@$ a, @$ b)";
 constexpr std::string_view kTernary = "@$(@$ a, @$ b, @$ c)";
 constexpr std::string_view kDecode = "f32$(u32$ x)";
 constexpr std::string_view kEncode = "u32$(f32$ x)";
+constexpr std::string_view kUnlessNan = "u32$(f32$ x, u32$ code, u32 other)";
 constexpr std::string_view kDot = "@$(@$ sum, u32$ a, u32$ b)";
 constexpr std::string_view kIntegers = "i32 u32 i64 u64";
 
+constexpr std::string_view kPack = "@$(~$ x)";
 constexpr std::string_view kLoad = "~$(const void* p, i64 at)";
 constexpr std::string_view kMaskedLoad = "~$(const void* p, i64 at, i32$ mask)";
 constexpr std::string_view kStore = "void(void* p, i64 at, ~$ x)";
@@ -34,6 +36,8 @@ constexpr Primitive kPrimitives[] = {
     {"select", "f64 i64 u64", Vector, kAll, "@$(i32$ mask, @$ a, @$ b)",
      "i64$ m = __builtin_convertvector(mask, i64$);\n"
      "return (@$)(((i64$)a & m) | ((i64$)b & (m ^ -1)));"},
+    {"select", "f32x8 i32x8 u32x8", Vector, kAvx2, "@$(i32$ mask, @$ a, @$ b)",
+     "__asm__(\"vblendvps %3, %2, %1, %0\" : \"=x\"(a) : \"x\"(b), \"x\"(a), \"x\"(mask)); return a;"},
     {"select", "", Vector, kAll, "@$(i32$ mask, @$ a, @$ b)",
      "return (@$)(((i32$)a & mask) | ((i32$)b & (mask ^ -1)));"},
     {"bitset", "", Register, kAvx512, "u16(i32$ mask)",
@@ -54,7 +58,16 @@ constexpr Primitive kPrimitives[] = {
     {"as", "f32", Vector, kAll, "f32$(u32$ x)", "return (f32$)x;"},
     {"as", "f64", Vector, kAll, "f64$(u64$ x)", "return (f64$)x;"},
 
+    // Each bit of `b` or of `c`, as that of `a` is set or not.
+    {"merge", "", Register, kAvx512, kTernary,
+     "__asm__(\"vpternlogd $$0xE4, %2, %1, %0\" : \"+v\"(b) : \"v\"(c), \"v\"(a)); return b;"},
+    {"merge", "", Any, kAll, kTernary, "return (a & b) | ((a ^ -1) & c);"},
+
     // Integers. Nothing traps, and as on a GPU, a shift by the width or more leaves nothing.
+    {"min", "i32", Register, kAvx2, kBinary,
+     "__asm__(\"vpminsd %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
+    {"max", "i32", Register, kAvx2, kBinary,
+     "__asm__(\"vpmaxsd %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"min", kIntegers, Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a < b), a, b);"},
     {"max", kIntegers, Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a < b), b, a);"},
     {"abs", kIntegers, Any, kAll, kUnary, "return tw_max_@$(x, -x);"},
@@ -91,6 +104,10 @@ constexpr Primitive kPrimitives[] = {
     {"greater", "f32", Register, kAvx2, kBinary,
      "__asm__(\"vmaxps %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"greater", "", Any, kAll, kBinary, "return tw_select_@$(tw_mask_@$(a > b), a, b);"},
+    // The magnitude of `a`, but at most `b`. It may be anything for a NaN.
+    {"capped", "", Register, kAvx512, kBinary,
+     "__asm__(\"vrangeps $$10, %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
+    {"capped", "", Any, kAll, kBinary, "return tw_lesser_@$(tw_abs_@$(a), b);"},
     {"abs", "f32", Any, kAll, kUnary, "return tw_as_@$(tw_bits_@$(x) & 0x7FFFFFFF);"},
     {"abs", "f64", Any, kAll, kUnary, "return tw_as_@$(tw_bits_@$(x) << 1 >> 1);"},
     {"copysign", "", Any, kAll, kBinary,
@@ -171,13 +188,14 @@ constexpr Primitive kPrimitives[] = {
      "return r == x || x != x ? r : tw_as_f32(bits | 1);"},
 
     // Narrow floats. They round to nearest even, a NaN becomes all ones after the sign bit, and the
-    // 8- and 4-bit types saturate. Adding a power of two rounds a subnormal into the low bits.
+    // 8- and 4-bit types saturate. `narrow` adds a float so large that the sum's low bits are the
+    // rounded digits, and has put the code's exponent into those bits beforehand.
     {"decode", "bf16", Any, kAll, kDecode, "return tw_as_f32$(x << 16);"},
     {"encode", "bf16", Any, kAll, kEncode,
      "u32$ bits = tw_bits_f32$(x);\n"
-     "return tw_select_u32$(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, tw_splat_u32$(0x7FFF));"},
+     "return tw_unlessnan_f32$(x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF);"},
     {"decode", "f16", Register, kAvx2, kDecode,
-     "u16$ half = __builtin_convertvector(x, u16$); return tw_loadhalf_f32$(&half, 0);"},
+     "u16$ half = tw_pack_u16$(x); return tw_loadhalf_f32$(&half, 0);"},
     {"decode", "f16", Register, kNeon, kDecode,
      "f32$ r; __asm__(\"xtn %0.4h, %1.4s\\n\\tfcvtl %0.4s, %0.4h\" : \"=w\"(r) : \"w\"(x)); return r;"},
     {"decode", "f16", Any, kAll, kDecode,
@@ -185,38 +203,54 @@ constexpr Primitive kPrimitives[] = {
      "u32$ tiny = tw_bits_f32$(tw_as_f32$(normal + (1 << 23)) - 0x1p-14f);\n"
      "normal = tw_select_u32$((i32$)rest >= 0x7C00, normal + (112 << 23), normal);\n"
      "return tw_as_f32$(tw_select_u32$((i32$)rest < 0x400, tiny, normal) | (x & 0x8000) << 16);"},
-    {"encode", "f16", Register, kAvx2, kEncode,
+    {"encode", "f16x8 f16x16", Register, kAvx2, kEncode,
      "u16$ half;\n"
      "x = tw_select_f32$(x == x, x, tw_splat_f32$(tw_as_f32(0x7FFFFFFF)));\n"
-     "__asm__(\"vcvtps2ph $$0, %1, %0\" : \"=m\"(half) : \"v\"(x));\n"
+     "__asm__(\"vcvtps2ph $$0, %1, %0\" : \"=v\"(half) : \"v\"(x));\n"
      "return tw_load_u16$(&half, 0);"},
     {"encode", "f16", Any, kAll, kEncode,
-     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(65536)), 10, 15);\n"
-     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 16 & 0x8000), tw_splat_u32$(0x7FFF));"},
+     "u32$ code = tw_narrow_f32$(tw_capped_f32$(x, tw_splat_f32$(65536)), 10, 15);\n"
+     "return tw_signed_f32$(x, code, 16, 0x7FFF);"},
     {"narrow", "", Any, kAll, "u32$(f32$ size, int digits, int bias)",
-     "u32$ bits = tw_bits_f32$(size);\n"
-     "u32 unit = (u32)(151 - bias - digits) << 23;\n"
-     "u32$ tiny = tw_bits_f32$(size + tw_as_f32(unit)) - unit;\n"
-     "bits += ((u32)(bias - 127) << 23) + (1u << (22 - digits)) - 1 + (bits >> (23 - digits) & 1);\n"
-     "return tw_select_u32$(size < tw_as_f32((u32)(128 - bias) << 23), tiny, bits >> (23 - digits));"},
+     "u32 least = (u32)(128 - bias) << 23;\n"
+     "f32$ power = tw_as_f32$(tw_bits_f32$(size) & 0x7F800000);\n"
+     "u32$ bits = tw_bits_f32$(tw_greater_f32$(power, tw_splat_f32$(tw_as_f32(least))));\n"
+     "bits += (bits >> (23 - digits)) + (((23u - digits) << 23) - (least >> (23 - digits)));\n"
+     "return tw_bits_f32$(size + tw_as_f32$(bits));"},
+    {"signed", "", Any, kAll, "u32$(f32$ x, u32$ code, int shift, u32 ones)",
+     "code = tw_merge_u32$(tw_splat_u32$(ones), code, tw_bits_f32$(x) >> shift);\n"
+     "return tw_unlessnan_f32$(x, code, ones);"},
+    {"unlessnan", "", Register, kAvx512, kUnlessNan,
+     "u16 nans;\n"
+     "__asm__(\"vcmpunordps %2, %2, %1\\n\\tvmovdqa32 %3, %0%{%1%}\"\n"
+     "        : \"+v\"(code), \"=&Yk\"(nans) : \"v\"(x), \"v\"(tw_splat_u32$(other)));\n"
+     "return code;"},
+    {"unlessnan", "", Any, kAll, kUnlessNan, "return tw_select_u32$(x == x, code, tw_splat_u32$(other));"},
     {"decode", "e5m2", Any, kAll, kDecode, "return tw_decode_f16$(x << 8);"},
     {"encode", "e5m2", Any, kAll, kEncode,
-     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(57344)), 2, 15);\n"
-     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 24 & 0x80), tw_splat_u32$(0x7F));"},
+     "u32$ code = tw_narrow_f32$(tw_capped_f32$(x, tw_splat_f32$(57344)), 2, 15);\n"
+     "return tw_signed_f32$(x, code, 24, 0x7F);"},
     {"decode", "e4m3", Any, kAll, kDecode,
      "u32$ rest = x & 0x7F, normal = (rest << 20) + (120 << 23);\n"
      "u32$ tiny = tw_bits_f32$(tw_as_f32$(normal + (1 << 23)) - 0x1p-6f);\n"
      "normal = tw_select_u32$((i32$)rest < 8, tiny, normal) | (x & 0x80) << 24;\n"
      "return tw_as_f32$(tw_select_u32$(rest == 0x7F, tw_splat_u32$(0x7FFFFFFF), normal));"},
+    {"encode", "e4m3x16", Vector, kAvx512, kEncode,
+     "u32$ addends = {128, 129, 130, 131, 132, 133, 134, 135, 0, 121, 122, 123, 124, 125, 126, 127};\n"
+     "addends = ((addends + 20) << 23) + (addends - 121) * 8;\n"
+     "f32$ addend, size = tw_capped_f32$(x, tw_splat_f32$(448));\n"
+     "u32$ exponent = tw_bits_f32$(tw_greater_f32$(size, tw_splat_f32$(0x1p-6f))) >> 23;\n"
+     "__asm__(\"vpermd %2, %1, %0\" : \"=v\"(addend) : \"v\"(exponent), \"v\"(addends));\n"
+     "return tw_signed_f32$(x, tw_bits_f32$(size + addend), 24, 0x7F);"},
     {"encode", "e4m3", Any, kAll, kEncode,
-     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(448)), 3, 7);\n"
-     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 24 & 0x80), tw_splat_u32$(0x7F));"},
+     "u32$ code = tw_narrow_f32$(tw_capped_f32$(x, tw_splat_f32$(448)), 3, 7);\n"
+     "return tw_signed_f32$(x, code, 24, 0x7F);"},
     {"decode", "e2m1", Any, kAll, kDecode,
      "u32$ rest = x & 7, normal = (rest << 22) + (126 << 23);\n"
      "return tw_as_f32$(tw_select_u32$((i32$)rest < 2, -rest & 126 << 23, normal) | (x & 8) << 28);"},
     {"encode", "e2m1", Any, kAll, kEncode,
-     "u32$ code = tw_narrow_f32$(tw_lesser_f32$(tw_abs_f32$(x), tw_splat_f32$(6)), 1, 1);\n"
-     "return tw_select_u32$(x == x, code | (tw_bits_f32$(x) >> 28 & 8), code);"},
+     "u32$ code = tw_narrow_f32$(tw_capped_f32$(x, tw_splat_f32$(6)), 1, 1);\n"
+     "return tw_signed_f32$(x, code, 28, 7);"},
     {"decode", "e8m0", Any, kAll, kDecode,
      "u32$ bits = tw_select_u32$(x == 0, tw_splat_u32$(1 << 22), x << 23);\n"
      "return tw_as_f32$(tw_select_u32$(x == 0xFF, tw_splat_u32$(0x7FFFFFFF), bits));"},
@@ -224,7 +258,7 @@ constexpr Primitive kPrimitives[] = {
      "u32$ bits = tw_bits_f32$(tw_abs_f32$(x));\n"
      "u32$ code = tw_min_u32$((bits + (1 << 22)) >> 23, tw_splat_u32$(254));\n"
      "code = tw_select_u32$((i32$)bits < 3 << 21, code ^ code, code);\n"
-     "return tw_select_u32$(x == x, code, tw_splat_u32$(0xFF));"},
+     "return tw_unlessnan_f32$(x, code, 0xFF);"},
 
     // Memory. Two threads may store to the halves of one byte. Whole vectors avoid `memcpy`, by
     // which gcc 12.2 stores a constant that ends in zeros as if all its lanes were the first.
@@ -259,12 +293,23 @@ constexpr Primitive kPrimitives[] = {
      "u32$ r; __asm__(\"vpmovzxwd %1, %0\" : \"=v\"(r) : \"m\"(AT(u16, #))); return r;"},
     {"load", "", Vector, kAll, kLoad,
      "return __builtin_convertvector(VECTOR_AT(@, @$), ~$);"},
-    {"store", "u8", Register, kAvx512, kStore, "__asm__(\"vpmovdb %1, %0\" : \"=m\"(AT(u8, #)) : \"v\"(x));"},
-    {"store", "u16", Register, kAvx512, kStore, "__asm__(\"vpmovdw %1, %0\" : \"=m\"(AT(u16, #)) : \"v\"(x));"},
-    {"store", "u8", Vector, kAll, kStore,
-     "VECTOR_AT(u8, u8$) = __builtin_convertvector(__builtin_convertvector(x, u16$), u8$);"},
-    {"store", "", Vector, kAll, kStore,
-     "VECTOR_AT(@, @$) = __builtin_convertvector(x, @$);"},
+    {"store", "", Vector, kAll, kStore, "VECTOR_AT(@, @$) = tw_pack_@$(x);"},
+    {"pack", "u8x16", Vector, kAvx512, kPack,
+     "u8$ r; __asm__(\"vpmovdb %1, %0\" : \"=v\"(r) : \"v\"(x)); return r;"},
+    {"pack", "u16x8 u16x16", Vector, kAvx512, kPack,
+     "u16$ r; __asm__(\"vpmovdw %1, %0\" : \"=v\"(r) : \"v\"(x)); return r;"},
+    {"pack", "u8x8", Vector, kAvx2, kPack,
+     "u32$ bytes = tw_splat_u32$(0x0C080400), halves = {0, 4};\n"
+     "u8$ r;\n"
+     "__asm__(\"vpshufb %2, %1, %t0\\n\\tvpermd %t0, %3, %t0\" : \"=&x\"(r) : \"x\"(x), \"x\"(bytes), \"x\"(halves));\n"
+     "return r;"},
+    {"pack", "u16x8", Vector, kAvx2, kPack,
+     "u32$ halves = {0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908};\n"
+     "u16$ r;\n"
+     "__asm__(\"vpshufb %2, %1, %t0\\n\\tvpermq $$8, %t0, %t0\" : \"=x\"(r) : \"x\"(x), \"x\"(halves));\n"
+     "return r;"},
+    {"pack", "u8", Vector, kAll, kPack, "return __builtin_convertvector(tw_pack_u16$(x), u8$);"},
+    {"pack", "", Vector, kAll, kPack, "return __builtin_convertvector(x, @$);"},
 
     {"loadmasked", "u8", Register, kAvx512, kMaskedLoad,
      "u32$ r; __asm__(\"vpmovzxbd %1, %0%{%2%}%{z%}\" : \"=v\"(r) : \"m\"(AT(@, #)), \"Yk\"(tw_bitset_i32$(mask))); return r;"},
@@ -283,6 +328,12 @@ constexpr Primitive kPrimitives[] = {
      "__asm__(\"vmovups %1, %0%{%2%}\" : \"+m\"(AT(@, #)) : \"v\"(x), \"Yk\"(tw_bitset_i32$(mask)));"},
     {"storemasked", "", Vector, kAll, kMaskedStore,
      "if (tw_any_i32$(mask ^ -1)) tw_storeslowly_@$(p, at, mask, x); else tw_store_@$(p, at, x);"},
+    {"stream", "u8x8 u16x4", Vector, kAvx2, kStore,
+     "__asm__(\"movnti %1, %0\" : \"=m\"(AT(@, #)) : \"r\"((u64)tw_pack_@$(x)));"},
+    {"stream", "", Vector, kAvx2, kStore,
+     "__asm__(\"vmovntps %1, %0\" : \"=m\"(AT(@, #)) : \"v\"(tw_pack_@$(x)));"},
+    {"prefetch", "", Scalar, kAvx2, "void(@ address)", "__asm__ volatile(\"prefetcht0 %0\" : : \"m\"(*(u8*)address));"},
+    {"prefetch", "", Scalar, kAll, "void(@ address)", "__builtin_prefetch((void*)address);"},
     {"loadslowly", "", Vector, kAll, kMaskedLoad,
      "~$ r; for (int i = 0; i < #; ++i) r[i] = mask[i] ? tw_load_@(p, at + i) : 0; return r;"},
     {"storeslowly", "", Vector, kAll, kMaskedStore,

@@ -23,7 +23,7 @@ struct Primitive {
   };
 
   std::string_view name;   ///< Empty for all.
-  std::string_view types;  ///< Separated by spaces. Empty for all.
+  std::string_view types;  ///< With or without lanes, between spaces. Empty for all.
   Shape shape;
   Cpu::Variant needs;
   std::string_view signature;  ///< `result(parameters)`

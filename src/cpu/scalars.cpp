@@ -127,6 +127,34 @@ Block unpack(const Block& body) {
   return rewrite(body, [&](const Stmt& stmt) { return Block{unpacker(stmt)}; });
 }
 
+Block hold_decoded(const Block& body) {
+  constexpr int64_t kMostElements = 4096;
+  Block result = body;
+  for (const Buffer& tile : storages(body)) {
+    if (tile->scope == Scope::Global || !tile->type.is_float() || tile->type.bits >= 32 ||
+        tile->elements() > kMostElements)
+      continue;
+    BufferNode node = *tile;
+    node.type = f32;
+    const Buffer wide = std::make_shared<BufferNode>(std::move(node));
+    Block changed = rewrite_exprs(result, [&](const Expr& e) {
+      const bool decodes = e->op == Op::Cast && e.type() == f32 && e->args[0]->op == Op::Load &&
+                           e->args[0]->buffer == tile;
+      return decodes ? make_load(wide, e->args[0]->args) : e;
+    });
+    changed = rewrite(changed, [&](const Stmt& stmt) -> Replacement {
+      if (stmt.as<Allocate>() != nullptr && stmt.as<Allocate>()->buffer == tile)
+        return Block{{Allocate{wide}, stmt.loc()}};
+      const auto* store = stmt.as<Store>();
+      if (store == nullptr || store->target->buffer != tile) return std::nullopt;
+      return Block{
+          make_store(make_address(wide, store->target->args), cast(f32, store->value), stmt.loc())};
+    });
+    if (!effects(changed).touches(tile)) result = std::move(changed);
+  }
+  return result;
+}
+
 Block expand_atomics(const Block& body) {
   return rewrite(body, [](const Stmt& stmt) -> Replacement {
     const auto* call = stmt.as<Call>();

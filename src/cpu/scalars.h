@@ -8,6 +8,9 @@ namespace tilewright::cpu {
 /// Makes each packed value an unsigned integer, so that lanes can come to mean those of a vector.
 Block unpack(const Block& body);
 
+/// A small tile of narrow floats that are only read as `f32` holds those instead.
+Block hold_decoded(const Block& body);
+
 /// An atomic on a block's own memory becomes a load and a store, and one on a tensor a loop around
 /// `CompareSwap`. Accesses must have their guards.
 Block expand_atomics(const Block& body);

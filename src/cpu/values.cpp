@@ -187,13 +187,24 @@ std::string Values::load(const Expr& e) {
   return from_bits(type, is_plain ? "(u32)" + element(e) : in_lanes("load", "gather", e, ""));
 }
 
+/// As the prelude's stores take it.
+std::string Values::stored(const Expr& value) {
+  const Type type = value.type();
+  const std::string text = (*this)(value);
+  if (type.is_bool()) return to_bits(type, text);
+  return type.bits < 32 && type.is_signed_integer() ? as(bits_of(type), text) : text;
+}
+
 std::string Values::store(const Expr& address, const Expr& value) {
   const Type type = value.type();
-  std::string text = (*this)(value);
-  if (is_vector(address->buffer->type)) return format("{} = {}", element(address), text);
-  if (!is_vector(type) && type.bits >= 8) return format("{} = {}", element(address), text);
-  if (type.bits < 32) text = type.is_bool() ? to_bits(type, text) : as(bits_of(type), text);
-  return in_lanes("store", "scatter", address, text);
+  if (!is_vector(address->buffer->type) && (is_vector(type) || type.bits < 8))
+    return in_lanes("store", "scatter", address, stored(value));
+  const std::string text = (*this)(value);
+  return format("{} = {}", element(address), text);
+}
+
+std::string Values::stream(const Expr& address, const Expr& value) {
+  return in_lanes("stream", "", address, stored(value));
 }
 
 // Operations.
@@ -232,6 +243,10 @@ std::string Values::on_integers(const Expr& e) {
     case Op::FloorMod:
       return is_power_of_two(right.value_or(0)) ? with_constant("&", *right - 1)
                                                 : call("floormod", type, e->args);
+    case Op::TruncDiv:
+    case Op::TruncMod:
+      if (right > 0) return infix(e, e->op == Op::TruncDiv ? "/" : "%");
+      return wrap(type, call(op_name(e->op), type, e->args));
     case Op::Min:
     case Op::Max: return call(op_name(e->op), type, e->args);
     case Op::Popcount:
@@ -268,8 +283,10 @@ std::string Values::operator()(const Expr& e) {
     case Op::Address: {
       const int bits = e->buffer->type.bits;
       const std::string start =
-          e->buffer->is_addressed ? "0" : current_.at(storage(e->buffer).get());
-      return as(type, format("(u64){} + {} * {} / 8", start, operand(e->args[0]), bits));
+          e->buffer->is_addressed ? "address_zero" : current_.at(storage(e->buffer).get());
+      const Expr position = cast(i64, e->args[0]);
+      return as(type, format("(u8*){} + {}", start,
+                             operand(bits < 8 ? position / 2 : position * (bits / 8))));
     }
     case Op::Cast: {
       const Expr& x = e->args[0];

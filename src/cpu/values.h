@@ -23,6 +23,7 @@ class Values {
 
   std::string operator()(const Expr& e);
   std::string store(const Expr& address, const Expr& value);
+  std::string stream(const Expr& address, const Expr& value);
   /// The pointer and the offset, as the prelude's functions take them.
   std::string place(const Expr& access);
 
@@ -40,6 +41,7 @@ class Values {
   std::string element(const Expr& access);
   std::string in_lanes(const char* verb, const char* scattered, const Expr& access,
                        const std::string& stored);
+  std::string stored(const Expr& value);
   std::string load(const Expr& e);
   std::string on_integers(const Expr& e);
   std::string on_floats(const Expr& e);

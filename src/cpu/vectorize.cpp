@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cpu/vectors.h"
+#include "passes/finish.h"
 #include "passes/simplify.h"
 
 namespace tilewright::cpu {
@@ -8,7 +9,7 @@ namespace {
 
 constexpr int kFewestLanes = 4;
 constexpr double kUnknownTrips = 64;
-constexpr double kMostUnrolledCost = 96;
+constexpr double kMostUnrolledCost = 192;
 
 // Costs, in instructions.
 
@@ -22,7 +23,7 @@ double cost_of(const Expr& e) {
     return 1;
   } else if (e->op == Op::Splat || e->op == Op::Reinterpret) {
     own = 0;
-  } else if (e->op == Op::Cast && (e.type().bits < 32 || e->args[0].type().bits < 32)) {
+  } else if (e->op == Op::Cast && (e.type().bits < 32 || e->args[0].type().bits < 16)) {
     own = 4;
   } else if (e->op == Op::FastExp2) {
     own = 16;
@@ -98,7 +99,6 @@ class Guards {
   }
 
   Expr all_hold = true;
-  bool some_vary = false;
 
   For without() const {
     For loop = loop_;
@@ -127,7 +127,6 @@ class Guards {
     }
     const int64_t growth = slack.coefficient(loop_.var);
     found_.push_back(e);
-    some_vary |= growth != 0;
     all_hold = all_hold && substitute(e, {{loop_.var, growth < 0 ? loop_.extent - 1 : 0}});
   }
 
@@ -143,6 +142,11 @@ class Vectorizer {
   Block run(const Block& block, const Place& start) const {
     Block result;
     for (Place place = start; const Stmt& stmt : block) {
+      if (!contains<For>({stmt})) {
+        append(result, use_up_facts({stmt}, place));
+        place.pass(stmt);
+        continue;
+      }
       Block best{map_blocks(
           stmt, [&](const Block& inner) { return run(inner, place.inside(stmt, inner)); })};
       if (const auto* loop = stmt.as<For>();
@@ -204,9 +208,9 @@ class Vectorizer {
     const Expr rest = make_var(loop.var->name, loop.var.type());
     const Expr extent = max(loop.extent, 0);
     const Block body = substitute(loop.body, {{loop.var, extent / lanes * lanes + rest}});
-    for (const Stmt& stmt : simplify({{For{rest, extent % lanes, body, loop.kind}, loc}}, place)) {
-      block->push_back(stmt);
-    }
+    append(
+        *block,
+        use_up_facts(simplify({{For{rest, extent % lanes, body, loop.kind}, loc}}, place), place));
     return block;
   }
 
@@ -215,10 +219,11 @@ class Vectorizer {
     if (!masked) return std::nullopt;
     const Guards guards(loop);
     const Expr all_hold = place.facts.simplify(guards.all_hold);
-    if (!guards.some_vary || all_hold.as_int()) return masked;
+    if (all_hold.as_int()) return masked;
     std::optional<Block> plain = with_rest(guards.without(), place, loc);
     if (!plain) return masked;
-    return Block{{If{all_hold, std::move(*plain), std::move(*masked)}, loc}};
+    const Expr test = use_up_facts({{If{all_hold}, loc}}, place).at(0).as<If>()->condition;
+    return Block{{If{test, std::move(*plain), std::move(*masked)}, loc}};
   }
 
   Cpu cpu_;
@@ -236,12 +241,14 @@ Block name_extents(const Block& body) {
 }
 
 /// Whatever the program said was meant for a GPU.
-Block choose_unrolling(const Block& body) {
+Block unroll_short_loops(const Block& body) {
   return rewrite(body, [](const Stmt& stmt) -> Replacement {
     if (stmt.as<For>() == nullptr) return std::nullopt;
     For loop = *stmt.as<For>();
     const bool is_short = loop.extent.as_int() && cost_of(Block{stmt}) <= kMostUnrolledCost &&
-                          !contains<Call>(loop.body);
+                          !calls(loop.body, Intrinsic::Multiply) &&
+                          !calls(loop.body, Intrinsic::Transpose) &&
+                          !calls(loop.body, Intrinsic::Await);
     loop.kind = is_short ? LoopKind::Unrolled : LoopKind::Serial;
     return Block{{std::move(loop), stmt.loc()}};
   });
@@ -256,8 +263,8 @@ Block flatten_accesses(const Block& body) {
 }
 
 Block vectorize(const Block& body, const Place& start, Cpu cpu) {
-  if (cpu.lanes() == 1) return choose_unrolling(body);
-  return choose_unrolling(
+  if (cpu.lanes() == 1) return unroll_short_loops(use_up_facts(body, start));
+  return unroll_short_loops(
       Vectorizer(cpu).run(simplify(name_loads_in_indices(name_extents(body)), start), start));
 }
 

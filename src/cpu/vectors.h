@@ -28,6 +28,7 @@ std::optional<Block> widen(const For& loop, int lanes, const Place& place, const
 /// Of each nest, widens the loop with which it is estimated to run fastest.
 Block vectorize(const Block& body, const Place& start, Cpu cpu);
 
+int64_t micro_kernels_in(const Call& multiply, Cpu cpu);
 /// Writes out each `Multiply` and `Transpose` in vectors.
 Block expand_micro_kernels(const Block& body, Cpu cpu);
 

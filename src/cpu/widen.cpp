@@ -2,6 +2,7 @@
 #include <map>
 
 #include "cpu/vectors.h"
+#include "passes/finish.h"
 #include "passes/simplify.h"
 
 namespace tilewright::cpu {
@@ -306,10 +307,6 @@ class Widener {
     out.emplace_back(For{loop.var, loop.extent, run(loop.body, mask), loop.kind}, loc);
   }
 
-  void run(const Call& call, const Expr& /*mask*/, Block& /*out*/, const Loc& /*loc*/) {
-    failed |= call.intrinsic != Intrinsic::Assume;
-  }
-
   template <class Other>
   void run(const Other& /*stmt*/, const Expr& /*mask*/, Block& /*out*/, const Loc& /*loc*/) {
     failed = true;
@@ -343,8 +340,8 @@ std::optional<Block> widen(const For& loop, int lanes, const Place& place, const
   inside.facts.assume(step * lanes + lanes <= loop.extent);
 
   Widener widener(lane, lanes, dependences, inside.facts);
-  Block body =
-      widener.run(simplify(substitute(loop.body, {{loop.var, step * lanes + lane}}), inside), {});
+  const Block trip = simplify(substitute(loop.body, {{loop.var, step * lanes + lane}}), inside);
+  Block body = widener.run(use_up_facts(trip, inside), {});
   if (widener.failed) return std::nullopt;
   Block result = std::move(widener.before);
   result.emplace_back(For{step, steps, std::move(body), loop.kind}, loc);

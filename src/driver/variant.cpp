@@ -259,6 +259,7 @@ Variant build_variant(const Program& program, const Symbols& symbols,
     variant.module = sim::make_module(lowered, symbols, {.sm = target.gpu.sm, .checks = checks});
   } else if (target.kind == Target::Host) {
     add_library(program, toolchain, std::move(failures), variant);
+    dump.write("kernel.so", report.binary);
   } else {
     add_cubin(program, toolchain, variant, dump);
   }

@@ -89,6 +89,8 @@ enum class Intrinsic : uint8_t {
   // What lowering for a CPU adds.
   CompareSwap,  ///< @element, expected, desired -> the old bits. It is atomic.
   Await,        ///< condition. Other roles run until it holds.
+  /// @global, vector. An aligned store that goes past the caches.
+  StreamStore,
   /// @to, #its row's length, @from, #its row's length. A square of as many rows as a vector has
   /// lanes.
   Transpose,

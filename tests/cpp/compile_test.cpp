@@ -1,4 +1,4 @@
-// compile() and launch(), on the simulator and on a GPU if there is one.
+// compile() and launch(), on the simulator, the CPU and a GPU if there is one.
 #include <algorithm>
 #include <numeric>
 #include <thread>
@@ -80,7 +80,7 @@ struct Calling : Isolated, testing::WithParamInterface<const char*> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Calling, testing::Values("sim", "cuda"),
+INSTANTIATE_TEST_SUITE_P(, Calling, testing::Values("sim", "cpu", "cuda"),
                          [](auto& test) { return test.param; });
 
 TEST_P(Calling, ClearsItsWorkspaceOnEveryCall) {

@@ -18,17 +18,17 @@ Ints iota(int count) {
   return values;
 }
 
-/// Runs a kernel whose first parameter is `data`, on both paths of the simulator.
+/// Runs a kernel whose first parameter is `data`, on both paths of the simulator and on the CPU.
 Ints run(const Kernel& kernel, const Ints& data, const std::vector<Argument>& rest = {}) {
   std::vector<Ints> results;
-  for (const char* target : {"sim:sm_90a", "sim:sm_80"}) {
+  for (const char* target : {"sim:sm_90a", "sim:sm_80", "cpu"}) {
     Ints& values = results.emplace_back(data);
     const std::array shape{static_cast<int64_t>(values.size())};
     std::vector<Argument> arguments{TensorView{values.data(), i32, shape}};
     arguments.insert(arguments.end(), rest.begin(), rest.end());
     compile(kernel, {.target = target}).launch(arguments);
   }
-  EXPECT_EQ(results[0], results[1]);
+  for (const Ints& result : results) EXPECT_EQ(result, results[0]);
   return results[0];
 }
 

@@ -1,4 +1,4 @@
-// The operators from C++, on the simulator and on a GPU if there is one. The Python tests check
+// The operators from C++, on the CPU and on a GPU if there is one. The Python tests check
 // their arithmetic in depth.
 #include "tilewright/ops.h"
 

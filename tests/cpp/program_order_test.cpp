@@ -25,7 +25,7 @@ class ProgramOrder : public testing::TestWithParam<const char*> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, ProgramOrder, testing::Values("sim:sm_90a", "sim:sm_80"));
+INSTANTIATE_TEST_SUITE_P(, ProgramOrder, testing::Values("sim:sm_90a", "sim:sm_80", "cpu"));
 
 TEST_P(ProgramOrder, ALaterLoadOverwritesAnEarlierOne) {
   const auto result = run([](const Tensor& in, const Tensor& out) {

@@ -14,8 +14,8 @@ constexpr const char* kUsage = R"(usage: tilewright_fuzz [options]
   --programs N     how many programs to try (100)
   --expressions N  how many expressions to simplify (20000)
   --layouts N      how many layouts of each kind to enumerate (150)
-  --target T       sim, or cuda, which only compiles if there is no GPU. Without an
-                   architecture, both sm_90a and sm_80 (sim)
+  --target T       sim, cpu, or cuda, which only compiles if there is no GPU. Without an
+                   architecture, both sm_90a and sm_80, or each variant that runs here (sim)
   --jobs N         threads (1)
   --seconds N      stop after this long (no limit)
   --failures N     stop after this many failures (20)

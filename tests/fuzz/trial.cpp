@@ -98,6 +98,7 @@ Verdict compile_and_run(const Sample& sample, const std::vector<Memory>& expecte
   announce("compiling");
   Toolchain toolchain(sample.program, {target});
   toolchain.cache = DiskCache("");
+  if (toolchain.fallback) return {Verdict::Refused, toolchain.fallback->message};
   const Signature signature(sample.program, toolchain.guards_of(sample.program));
   const Variant variant = build(sample, signature, toolchain);
   Forms forms;

@@ -25,6 +25,7 @@ class WatchedFunction(JITFunction):
         touched.append((site, False))
         builds.setdefault(site, (self.__module__, self.__name__, args, kwargs))
         kernel = super().__call__(*args, **kwargs)
+        assert [remark for remark in kernel.remarks if "runs on the simulator" in remark] == []
 
         def launch(*arguments):
             touched.append((site, True))

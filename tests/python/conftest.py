@@ -40,13 +40,20 @@ def _isolated(monkeypatch, pytestconfig):
 
 
 @pytest.fixture
-def programs(monkeypatch):
+def remarks():
+    """Those of each program that the test compiles."""
+    return []
+
+
+@pytest.fixture
+def programs(monkeypatch, remarks):
     """Each program that the test compiles."""
     compiled, compile = [], _core.compile
 
     def recording_compile(program, *options):
         code = compile(program, *options)
         compiled.append(program)
+        remarks.extend(code.report.remarks)
         return code
 
     monkeypatch.setattr(_core, "compile", recording_compile)
@@ -69,16 +76,20 @@ def build_cubins(programs, monkeypatch):
 
 
 @pytest.fixture(params=runnable_targets())
-def target(request, monkeypatch, build_cubins):
-    """Runs the test on each path of the simulator and of the GPU, with torch's default device set.
+def target(request, monkeypatch, build_cubins, remarks):
+    """Runs the test on the CPU and on each path of the simulator and of the GPU, with torch's
+    default device set.
 
-    What ran on the simulator must then compile with NVRTC too.
+    What ran on the simulator must then compile with NVRTC too. Target `cpu` may leave a kernel to
+    the simulator only in a test that is marked `needs_simulator`.
     """
     monkeypatch.setenv("TILEWRIGHT_TARGET", request.param)
     with torch.device(targets.torch_device(request.param)):
         yield request.param
     if targets.is_simulated(request.param):
         build_cubins(request.param.partition(":")[2])
+    elif not request.node.get_closest_marker("needs_simulator"):
+        assert [remark for remark in remarks if "runs on the simulator" in remark] == []
 
 
 @pytest.fixture

@@ -8,10 +8,12 @@ import tilewright.language as T
 from harness import assert_equal, fails, small
 from tilewright import CheckError
 
+pytestmark = pytest.mark.needs_simulator
+
 
 @pytest.fixture
 def hopper(target):
-    if not target.endswith("sm_90a"):
+    if target.endswith("sm_80"):
         pytest.skip("clusters need sm_90")
 
 

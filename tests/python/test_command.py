@@ -35,18 +35,20 @@ def test_a_file_runs_as_main_with_its_own_arguments():
 
 
 @pytest.mark.skipif(_core.gpu_count() > 0, reason="needs a machine with no GPU")
-def test_with_no_gpu_the_source_still_chooses_the_architecture():
-    asked = "auto", "cuda", "sim:sm_80", "cuda:sm_86", "cuda -arch=sm_90"
+def test_with_no_gpu_a_source_that_asks_for_one_gets_the_cpu():
+    asked = "auto", "cuda", "cuda:sm_86", "cuda -arch=sm_90", "llvm", "cpu:scalar", "sim:sm_80"
     got = output_of("-m", "tilewright", PROGRAMS / "targets.py", *asked).split()
-    assert got == [f"sim:sm_{number}" for number in ("90a", "90a", "80", "86", "90a")]
+    assert got[0].startswith("cpu:")
+    assert got == [got[0]] * 5 + ["cpu:scalar", "sim:sm_80"]
 
 
 def test_every_spelling_of_an_import_works():
     assert output_of("-m", "tilewright", "--target", "sim", PROGRAMS / "imports.py") == "done\n"
 
 
-def test_a_program_for_a_gpu_runs_on_the_cpu():
-    assert output_of("-m", "tilewright", "--target", "cpu", PROGRAMS / "devices.py") == "done\n"
+@pytest.mark.parametrize("name", ["cpu", "sim"])
+def test_a_program_for_a_gpu_runs_on_the_host(name):
+    assert output_of("-m", "tilewright", "--target", name, PROGRAMS / "devices.py") == "done\n"
 
 
 def test_a_module_runs_and_an_error_shows_the_users_lines_alone(monkeypatch):

@@ -16,7 +16,7 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/expert/gemm.p
 BY_HAND = {"tl.disable_thread_storage_sync": True}
 
 
-@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("cluster", [1, pytest.param(2, marks=pytest.mark.needs_simulator)])
 def test_the_example(target, cluster, capsys):
     if cluster > 1 and target.endswith("sm_80"):
         pytest.skip("clusters need sm_90")

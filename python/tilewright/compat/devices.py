@@ -157,7 +157,7 @@ def _imitate_cuda() -> None:
     major, minor = targets.compute_capability()
     page = os.sysconf("SC_PAGE_SIZE")
     properties = SimpleNamespace(
-        name=f"Tilewright simulator of sm_{major}{minor}",
+        name=f"Tilewright stand-in for sm_{major}{minor}",
         major=major,
         minor=minor,
         total_memory=page * os.sysconf("SC_PHYS_PAGES"),

@@ -1,4 +1,4 @@
-"""The operator library. Each operator runs on its tensors' GPU, or on the simulator."""
+"""The operator library. Each operator runs where its tensors are: on a GPU or the CPU."""
 
 from tilewright.ops.ahead import forbid_compiling, precompile
 from tilewright.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward

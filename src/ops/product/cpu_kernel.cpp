@@ -7,10 +7,12 @@
 namespace tilewright::ops {
 namespace {
 
-constexpr int kPanelColumns = 64;
-constexpr int kDepth = kScaleGroup;
-constexpr int kMostStrips = 11;
+constexpr int kUsualColumns = 64;
+constexpr int kMostDepth = 384;
+constexpr int kMostOfB = 96 << 10;  ///< Elements, in one step.
 constexpr int kMostPanels = 8;
+/// Loading and storing the sums takes about as long as this much more depth.
+constexpr int kStepCost = 8;
 /// Packing a row of A or a column of B takes about as long as this many of their products.
 constexpr int64_t kPackingCost = 16;
 
@@ -18,30 +20,47 @@ constexpr int64_t kPackingCost = 16;
 Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Expr& top,
                     const Expr& left, const Expr& group) {
   const Expr rows = a.shape()[0];
-  Tile part = fragment("part", f32, {rows, kPanelColumns});
+  Tile part = fragment("part", f32, {rows, kUsualColumns});
   const Tile a_scale = fragment("a_scale", f32, {rows});
-  const Tile b_scale = fragment("b_scale", f32, {kPanelColumns});
-  const int run = std::min(o.product.b_scale_rows, kPanelColumns);
+  const Tile b_scale = fragment("b_scale", f32, {kUsualColumns});
+  const int run = std::min(o.product.b_scale_rows, kUsualColumns);
   gemm(a, b, part, {.transpose_b = true, .clear = true});
   for (const Expr& i : parallel(rows)) a_scale(i) = o.a_scale(top + i, group);
-  for (const Expr& j : parallel(kPanelColumns)) b_scale(j) = o.b_scale(left + j / run * run, group);
-  for (auto [i, j] : parallel(rows, kPanelColumns)) part(i, j) *= a_scale(i) * b_scale(j);
+  for (const Expr& j : parallel(kUsualColumns)) b_scale(j) = o.b_scale(left + j / run * run, group);
+  for (auto [i, j] : parallel(rows, kUsualColumns)) part(i, j) *= a_scale(i) * b_scale(j);
   return part;
 }
 
 }  // namespace
 
+CpuRecipe CpuRecipe::fitting(const Product& product, bool has_few_rows, int64_t columns,
+                             int64_t depth) {
+  CpuRecipe recipe{product, has_few_rows, kUsualColumns, kScaleGroup};
+  if (product.is_scaled() || has_few_rows) return recipe;
+  if (round_up(columns, 48) < round_up(columns, kUsualColumns)) recipe.panel_columns = 48;
+  const auto time = [&](int step) { return pieces(depth, step) * (step + kStepCost); };
+  for (int step = 16; step <= kMostDepth; step += 16) {
+    if (time(step) < time(recipe.depth)) recipe.depth = step;
+  }
+  return recipe;
+}
+
+int CpuRecipe::most_panels() const {
+  // With few rows the time goes into reading B, which is quickest from few places at once.
+  if (has_few_rows && product.transpose_b) return 1;
+  return std::min(kMostOfB / (depth * panel_columns), kMostPanels);
+}
+
 CpuBlock choose_block(const CpuRecipe& recipe, int64_t rows, int64_t columns, int threads) {
   const int64_t all_strips = pieces(rows, recipe.strip_rows());
-  const int64_t all_panels = pieces(columns, kPanelColumns);
-  // With few rows the time goes into reading B, which is quickest from few places at once.
-  const int64_t most_panels = recipe.has_few_rows && recipe.product.transpose_b ? 1 : kMostPanels;
+  const int64_t all_panels = pieces(columns, recipe.panel_columns);
   CpuBlock best{1, 1};
   int64_t least = INT64_MAX;
-  for (int64_t strips = std::min<int64_t>(all_strips, kMostStrips); strips > 0; --strips) {
-    for (int64_t panels = std::min(all_panels, most_panels); panels > 0; --panels) {
+  for (int64_t strips = std::min<int64_t>(all_strips, recipe.most_strips()); strips > 0; --strips) {
+    for (int64_t panels = std::min<int64_t>(all_panels, recipe.most_panels()); panels > 0;
+         --panels) {
       const int64_t height = strips * recipe.strip_rows();
-      const int64_t width = panels * kPanelColumns;
+      const int64_t width = panels * recipe.panel_columns;
       const int64_t blocks = pieces(all_strips, strips) * pieces(all_panels, panels);
       const int64_t time =
           pieces(blocks, threads) * (height * width + kPackingCost * (height + width));
@@ -56,51 +75,52 @@ CpuBlock choose_block(const CpuRecipe& recipe, int64_t rows, int64_t columns, in
 Kernel CpuRecipe::build() const {
   KernelBuilder kernel("product");
   const Operands o(kernel, product);
-  const Expr most_strips = clamp(kernel.scalar("strips", i32), 1, kMostStrips);
-  const Expr most_panels = clamp(kernel.scalar("panels", i32), 1, kMostPanels);
+  const Expr block_strips = clamp(kernel.scalar("strips", i32), 1, most_strips());
+  const Expr block_panels = clamp(kernel.scalar("panels", i32), 1, most_panels());
   const int rows = strip_rows();
-  const Expr height = most_strips * rows;
-  const Expr width = most_panels * kPanelColumns;
+  const int columns = panel_columns;
+  const Expr height = block_strips * rows;
+  const Expr width = block_panels * columns;
+  const Expr steps = max(ceil_div(o.k, depth), 1);
 
   for (auto [down, across] : grid({ceil_div(o.m, height), ceil_div(o.n, width)})) {
     const Expr top = down * height;
     const Expr left = across * width;
-    const Expr strips = min(most_strips, ceil_div(o.m - top, rows));
-    const Expr panels = min(most_panels, ceil_div(o.n - left, kPanelColumns));
-    const Tile a = shared("a_strip", product.operand, {rows, kDepth});
+    const Expr strips = min(block_strips, ceil_div(o.m - top, rows));
+    const Expr panels = min(block_panels, ceil_div(o.n - left, columns));
+    const Tile a = shared("a_strip", product.operand, {rows, depth});
     const Tile b = product.transpose_b
-                       ? shared("b_panels", product.operand, {kMostPanels, kPanelColumns, kDepth})
-                       : shared("b_panels", product.operand, {kMostPanels, kDepth, kPanelColumns});
-    const Tile total = fragment("total", f32, {kMostStrips, kMostPanels, rows, kPanelColumns});
+                       ? shared("b_panels", product.operand, {most_panels(), columns, depth})
+                       : shared("b_panels", product.operand, {most_panels(), depth, columns});
+    const Tile total = fragment("total", f32, {most_strips(), most_panels(), rows, columns});
 
-    for (auto [strip, panel, i, j] : parallel(strips, panels, rows, kPanelColumns))
-      total(strip, panel, i, j) = 0.0;
-    for (const Expr& step : serial(ceil_div(o.k, kDepth))) {
+    for (const Expr& step : serial(steps)) {
       for (const Expr& panel : serial(panels)) {
-        const Expr column = left + panel * kPanelColumns;
-        copy(product.transpose_b ? o.b.at(column, step * kDepth) : o.b.at(step * kDepth, column),
+        const Expr column = left + panel * columns;
+        copy(product.transpose_b ? o.b.at(column, step * depth) : o.b.at(step * depth, column),
              b.at(panel, all, all));
       }
       for (const Expr& strip : serial(strips)) {
         const Expr row = top + strip * rows;
-        copy(o.a.at(row, step * kDepth), a);
+        copy(o.a.at(row, step * depth), a);
         for (const Expr& panel : serial(panels)) {
           const Part matrix = b.at(panel, all, all);
           if (product.is_scaled()) {
-            const Tile part = scaled_product(o, a, matrix, row, left + panel * kPanelColumns, step);
-            for (auto [i, j] : parallel(rows, kPanelColumns))
-              total(strip, panel, i, j) += part(i, j);
+            const Tile part = scaled_product(o, a, matrix, row, left + panel * columns, step);
+            for (auto [i, j] : parallel(rows, columns))
+              total(strip, panel, i, j) =
+                  select(step == 0, 0.0, total(strip, panel, i, j)) + part(i, j);
           } else {
-            gemm(a, matrix, total.at(strip, panel, all, all), {.transpose_b = product.transpose_b});
+            gemm(a, matrix, total.at(strip, panel, all, all),
+                 {.transpose_b = product.transpose_b, .clear = step == 0});
           }
         }
-      }
-    }
-    for (const Expr& strip : serial(strips)) {
-      for (auto [i, panel, j] : parallel(rows, panels, kPanelColumns)) {
-        const Expr row = top + strip * rows + i;
-        const Expr column = left + panel * kPanelColumns + j;
-        o.out(row, column) = o.finish(total(strip, panel, i, j), row, column);
+        for (Taken _ : when(step == steps - 1)) {
+          for (auto [i, panel, j] : parallel(rows, panels, columns)) {
+            const Expr column = left + panel * columns + j;
+            o.out(row + i, column) = o.finish(total(strip, panel, i, j), row + i, column);
+          }
+        }
       }
     }
   }

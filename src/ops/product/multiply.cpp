@@ -66,7 +66,7 @@ void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_
   };
   const auto launch_for = [&](int64_t rows) {
     if (call.machine().target.kind == Target::Host) {
-      const CpuRecipe recipe{product, rows <= kFewRows};
+      const auto recipe = CpuRecipe::fitting(product, rows <= kFewRows, columns(), a.columns());
       const auto [strips, panels] = choose_block(recipe, rows, columns(), cpu::thread_count());
       return launch(recipe, strips, panels);
     }

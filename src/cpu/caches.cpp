@@ -1,0 +1,235 @@
+#include "cpu/caches.h"
+
+#include <algorithm>
+
+#include "cpu/vectors.h"
+#include "support/integers.h"
+
+namespace tilewright::cpu {
+namespace {
+
+constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kLastCacheBytes = int64_t{32} << 20;
+/// For each micro-kernel and tensor.
+constexpr int64_t kMostLinesAtOnce = 48;
+
+Expr bytes_of(const Buffer& tensor) {
+  Expr bits = make_int(i64, tensor->type.total_bits());
+  for (const Expr& extent : std::span(tensor->shape).subspan(tensor->is_addressed ? 1 : 0))
+    bits = bits * extent;
+  return simplify(bits / 8);
+}
+
+/// The rows of a tensor that one trip of a loop loads.
+struct Rows {
+  Buffer tensor;
+  std::vector<Expr> vars, extents;
+  Expr start;  ///< The offset of a row in the next trip.
+  int64_t lines;
+
+  Expr count() const { return cast(i32, product(extents)); }
+};
+
+class TilePrefetcher {
+ public:
+  TilePrefetcher(const For& loop, Cpu cpu) : loop_(loop), cpu_(cpu), inner_(bound_in(loop.body)) {
+    std::vector<const For*> nest;
+    for (const Stmt& stmt : loop.body) {
+      if (!calls({stmt}, Intrinsic::Multiply)) find_rows(stmt, nest);
+    }
+  }
+
+  Block body(const Loc& loc) const {
+    if (all_rows_.empty()) return loop_.body;
+    Block result;
+    Block share;
+    const Expr turns = make_var("turns");
+    result.emplace_back(Let{turns, max(count_micro_kernels(loop_.body), 1)}, loc);
+    for (const Rows& rows : all_rows_) {
+      const Expr next = make_load(make_scratch("next_row", i32, Scope::Local, {1}, loc), {0});
+      const Expr at_once = make_var("rows_at_once");
+      append(result,
+             {{Allocate{next->buffer}, loc},
+              make_store(next, select(loop_.var + 1 < loop_.extent, 0, rows.count()), loc),
+              {Let{at_once, min((rows.count() + turns - 1) / turns, kMostLinesAtOnce / rows.lines)},
+               loc}});
+      share.emplace_back(
+          For{make_var("row"), min(at_once, rows.count() - next), fetch_row(rows, next, loc)}, loc);
+    }
+    append(result, rewrite(loop_.body, [&](const Stmt& stmt) -> Replacement {
+             if (!is_call(stmt, Intrinsic::Multiply)) return std::nullopt;
+             Parallel together{.body = share};
+             together.body.push_back(stmt);
+             return Block{{std::move(together), stmt.loc()}};
+           }));
+    return result;
+  }
+
+ private:
+  bool is_known_at_start(const Expr& e, std::span<const Expr> but = {}) const {
+    return !e->has_load && !any_node(e, [&](const Expr& node) {
+      return inner_.contains(node.get()) &&
+             std::ranges::find(but, node.get(), &Expr::get) == but.end();
+    });
+  }
+
+  void find_rows(const Stmt& stmt, std::vector<const For*>& nest) {
+    for_each_own_access(stmt, [&](const Access& access) {
+      if (access.reads && access.buffer()->scope == Scope::Global && !nest.empty())
+        add_rows(access.element, nest);
+    });
+    const auto* loop = stmt.as<For>();
+    if (loop != nullptr) nest.push_back(loop);
+    for_each_block(stmt, [&](const Block& block) {
+      for (const Stmt& inner : block) find_rows(inner, nest);
+    });
+    if (loop != nullptr) nest.pop_back();
+  }
+
+  void add_rows(const Expr& load, std::span<const For* const> nest) {
+    const For& along = *nest.back();
+    const Expr& offset = load->args[0];
+    if (!along.extent.as_int() || read_linear(offset).coefficient(along.var) != 1 ||
+        !uses(offset, loop_.var))
+      return;
+    Rows rows{load->buffer,
+              {},
+              {},
+              substitute(offset, {{along.var, 0}, {loop_.var, loop_.var + 1}}),
+              pieces(constant(along.extent) * load.type().bits, 8 * kLineBytes)};
+    for (const For* outer : nest.first(nest.size() - 1)) {
+      if (rows.vars.empty() ? !is_known_at_start(outer->extent) : !outer->extent.as_int()) return;
+      rows.vars.push_back(outer->var);
+      rows.extents.push_back(outer->extent);
+    }
+    const auto repeats = [&](const Rows& other) {
+      return other.tensor == rows.tensor && same(other.start, rows.start);
+    };
+    if (is_known_at_start(rows.start, rows.vars) && rows.lines > 0 &&
+        rows.lines <= kMostLinesAtOnce && std::ranges::none_of(all_rows_, repeats))
+      all_rows_.push_back(std::move(rows));
+  }
+
+  Expr count_micro_kernels(const Block& block) const {
+    Expr count = 0;
+    for (const Stmt& stmt : block) {
+      if (is_call(stmt, Intrinsic::Multiply))
+        count = count + micro_kernels_in(*stmt.as<Call>(), cpu_);
+      const auto* loop = stmt.as<For>();
+      const Expr trips =
+          loop != nullptr && is_known_at_start(loop->extent) ? cast(i32, loop->extent) : 1;
+      for_each_block(
+          stmt, [&](const Block& inner) { count = count + trips * count_micro_kernels(inner); });
+    }
+    return count;
+  }
+
+  static Block fetch_row(const Rows& rows, const Expr& next, const Loc& loc) {
+    const Expr number = make_var("row");
+    const std::vector<Expr> index = unflatten(number, rows.extents);
+    std::vector<Binding> bindings;
+    for (size_t i = 0; i < index.size(); ++i) bindings.push_back({rows.vars[i], index[i]});
+    const Expr start = make_var("start", i64);
+    const Expr line = make_var("line");
+    const Expr offset = start + line * (8 * kLineBytes / rows.tensor->type.bits);
+    return {{Let{number, next}, loc},
+            {Let{start, cast(i64, substitute(rows.start, bindings)), true}, loc},
+            {For{line, rows.lines, {prefetch(rows.tensor, offset, loc)}}, loc},
+            make_store(next, number + 1, loc)};
+  }
+
+  const For& loop_;
+  Cpu cpu_;
+  std::set<const void*> inner_;
+  std::vector<Rows> all_rows_;
+};
+
+/// Whether the trips of `loop` go through a run of a tensor, a vector at a time.
+bool runs_through(const Expr& access, const For& loop) {
+  return access.type().lanes > 1 && access->buffer->scope == Scope::Global &&
+         access->args.size() == 1 && !access->args[0]->has_load &&
+         read_linear(access->args[0]).coefficient(loop.var) == access.type().lanes;
+}
+
+/// A line that is only partly stored past the caches costs more than it saves.
+bool fills_lines(const Expr& access, const For& loop) {
+  const int64_t bytes = loop.extent.as_int().value_or(kPageBytes) * access.type().bytes();
+  return access.type().bits >= 8 && access.type().bytes() >= 8 &&
+         (bytes % (2 * kLineBytes) == 0 || bytes >= kPageBytes / 4);
+}
+
+For with_prefetches(For loop) {
+  loop.body = rewrite(loop.body, [&](const Stmt& stmt) {
+    Block block;
+    for_each_own_access(stmt, [&](const Access& access) {
+      const Buffer& tensor = access.buffer();
+      if (access.reads && runs_through(access.element, loop) &&
+          bytes_of(tensor).as_int().value_or(INT64_MAX) > kSecondCacheBytes) {
+        const Expr ahead = cast(i64, access.element->args[0]) + 8 * kPageBytes / tensor->type.bits;
+        const int64_t per_line = loop.kind == LoopKind::Unrolled
+                                     ? pieces(8 * kLineBytes, access.element.type().total_bits())
+                                     : 1;
+        block.emplace_back(If{loop.var % per_line == 0, {prefetch(tensor, ahead, stmt.loc())}},
+                           stmt.loc());
+      }
+    });
+    block.push_back(stmt);
+    return block;
+  });
+  return loop;
+}
+
+/// The loop in two forms, of which one is for large tensors whose vectors are aligned.
+Block past_the_caches(const For& loop, const std::set<Buffer>& read, const Loc& loc) {
+  const std::set<const void*> inner = bound_in(loop.body);
+  For streaming = loop;
+  Expr suits = true;
+  streaming.body = rewrite(loop.body, [&](const Stmt& stmt) -> Replacement {
+    const auto* store = stmt.as<Store>();
+    if (store == nullptr || !runs_through(store->target, loop) || !fills_lines(store->target, loop))
+      return std::nullopt;
+    const Buffer& tensor = store->target->buffer;
+    const Expr start = substitute(store->target->args[0], {{loop.var, 0}});
+    const Expr is_large = bytes_of(tensor) >= kLastCacheBytes;
+    if (is_const(is_large, 0) || read.contains(storage(tensor)) ||
+        any_node(start,
+                 [&](const Expr& e) { return inner.contains(e.get()) || same(e, loop.var); })) {
+      return std::nullopt;
+    }
+    const Expr low_bits = make_int(u64, store->value.type().bytes() - 1);
+    suits = suits && is_large && (make_expr(Op::Address, u64, {start}, tensor) & low_bits) == 0;
+    return Block{make_call(Intrinsic::StreamStore, {store->target, store->value}, stmt.loc())};
+  });
+  if (is_const(suits, 1)) return {{loop, loc}};
+  return {{If{suits, {{std::move(streaming), loc}}, {{loop, loc}}}, loc}};
+}
+
+}  // namespace
+
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc) {
+  return make_call(Intrinsic::Prefetch, {make_expr(Op::Address, u64, {cast(i64, offset)}, buffer)},
+                   loc);
+}
+
+Block prefetch_tiles(const Block& body, Cpu cpu) {
+  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+    if (stmt.as<For>() == nullptr || stmt.as<For>()->extent->has_load ||
+        !calls({stmt}, Intrinsic::Multiply))
+      return std::nullopt;
+    For loop = *stmt.as<For>();
+    loop.body = TilePrefetcher(loop, cpu).body(stmt.loc());
+    return Block{{std::move(loop), stmt.loc()}};
+  });
+}
+
+Block stream_tensors(const Block& body, Cpu cpu) {
+  const std::set<Buffer> read = effects(body).reads;
+  const bool prefetches = !calls(body, Intrinsic::Multiply);
+  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+    if (stmt.as<For>() == nullptr || contains<For>(stmt.as<For>()->body)) return std::nullopt;
+    const For loop = prefetches ? with_prefetches(*stmt.as<For>()) : *stmt.as<For>();
+    return cpu.is_x86() ? past_the_caches(loop, read, stmt.loc()) : Block{{loop, stmt.loc()}};
+  });
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,24 @@
+// Keeping memory busy while one thread computes. A GPU has other warps for that.
+#pragma once
+
+#include "ir/walk.h"
+#include "target/cpu.h"
+
+namespace tilewright::cpu {
+
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kSecondCacheBytes = int64_t{1} << 20;
+
+/// The offset need not be within bounds.
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc);
+
+/// Where a serial loop loads tiles and then multiplies, the micro-kernels of one trip share out the
+/// prefetches for the next. Each such `Multiply` becomes the last statement of a `Parallel`, whose
+/// others are to run before every micro-kernel. Accesses must be flat.
+Block prefetch_tiles(const Block& body, Cpu cpu);
+
+/// Vectors that are stored to a tensor too large for the caches go past them, if the kernel does
+/// not read it. In a kernel without gemms, those that are loaded are prefetched a page ahead.
+Block stream_tensors(const Block& body, Cpu cpu);
+
+}  // namespace tilewright::cpu

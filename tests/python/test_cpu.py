@@ -1,0 +1,172 @@
+"""What only target `cpu` has: its compiler, its threads, and what it leaves to the simulator."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewright
+import tilewright.language as T
+from harness import assert_equal, fails, ints, run, small, zeros
+from tilewright import CheckError, CompileError, ops
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "cpu")
+
+
+def doubler(dtype=T.float32, target="cpu"):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def double(X: T.Tensor(n, dtype), Y: T.Tensor(n, dtype)):
+        with T.Kernel(T.ceildiv(n, 4096)) as block:
+            for i in T.Parallel(4096):
+                Y[block * 4096 + i] = X[block * 4096 + i] * 2
+
+    return tilewright.compile(double, target=target)
+
+
+def assert_doubles(kernel, count=100_000):
+    x, y = small(count), torch.empty(count)
+    kernel(x, y)
+    assert_equal(y, 2 * x)
+
+
+def test_tensors_on_the_host_run_there_by_default(remarks, programs):
+    kernel = doubler(target=None)
+    assert_doubles(kernel)
+    assert remarks == [] and not kernel.target.startswith("sim")
+
+
+def test_a_second_compile_finds_the_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    first, second = doubler(), doubler()
+    assert (first.report.cached, second.report.cached) == (False, True)
+    assert_doubles(second)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_either_compiler(compiler, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CC", compiler)
+    assert_doubles(doubler())
+
+
+def test_with_no_c_compiler_the_simulator_steps_in(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    kernel = doubler()
+    [remark] = kernel.remarks
+    assert "no C compiler" in remark and "install gcc or clang" in remark
+    assert_doubles(kernel, 5000)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [("no-such-cc", "which is no program"), ("false", "failed to compile")]
+)
+def test_a_compiler_that_does_not_work(compiler, message, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CC", compiler)
+    with pytest.raises(CompileError, match=message):
+        doubler()
+
+
+def test_a_variant_that_this_processor_lacks():
+    other = "cpu:avx2" if "neon" in doubler().target else "cpu:neon"
+    with pytest.raises(tilewright.Error, match=r"cannot run\n(.*\n)*hint: .*`cpu`"):
+        assert_doubles(doubler(target=other))
+    with pytest.raises(CompileError, match=r"no target `cpu:avx3`(.|\n)*avx512"):
+        doubler(target="cpu:avx3")
+
+
+def test_several_callers(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "3")
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(assert_doubles, [doubler()] * 40))
+
+
+def test_a_child_of_fork_runs_kernels(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "3")
+    command = [sys.executable, PROGRAMS / "forking.py"]
+    assert subprocess.check_output(command, text=True, timeout=100) == "done\n"
+
+
+def test_the_callers_floating_point_mode_changes_nothing():
+    x, y = torch.full((64,), 2.0**-140), torch.empty(64)
+    kernel = doubler()
+    assert torch.set_flush_denormal(True)
+    try:
+        kernel(x, y)
+        assert (x * 2).view(torch.int32).eq(0).all()
+    finally:
+        torch.set_flush_denormal(False)
+    assert_equal(y, 2 * x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_result_too_large_for_the_caches(dtype, offset):
+    count = (33 << 20) // dtype.itemsize + 5
+    x, y = small(count, dtype=dtype), torch.zeros(count + 2, dtype=dtype)
+    doubler(dtype)(x, y[offset : offset + count])
+    assert torch.equal(y[offset : offset + count], 2 * x) and y[-1] == 0
+
+
+def test_an_assertion_names_its_line(cpu):
+    with fails("assertion failed: too large", CheckError):
+
+        @run(ints(*range(64)), blocks=64)
+        def _(X):
+            T.device_assert(X[T.get_block_binding()] != 40, "too large")  # <-
+
+
+def test_roles_that_wait_for_nothing_are_a_deadlock(cpu):
+    with fails("deadlock", CheckError):
+
+        @run(zeros(1), threads=256)
+        def _(X):
+            never = T.alloc_barrier(128)
+            with T.ws(0):
+                T.mbarrier_wait_parity(never[0], 0)  # <-
+            with T.ws(1):
+                X[0] = 1
+
+
+def test_a_wait_between_blocks_is_left_to_the_simulator(cpu, remarks, programs):
+    @run(zeros(2), blocks=2)
+    def flags(X):
+        if T.get_block_binding() == 0:
+            T.atomic_add(X[0], 1)
+        else:
+            while T.atomic_add(X[0], 0, return_prev=True) == 0:
+                pass
+            X[1] = 7
+
+    assert flags.tolist() == [1, 7]
+    [remark] = remarks
+    assert f"{os.path.basename(__file__)}:" in remark and "runs on the simulator" in remark
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_no_operator_is_left_to_the_simulator(cpu, rows):
+    x, w, v = torch.randn(rows, 384).bfloat16(), torch.randn(200, 384), torch.randn(384)
+    calls = {
+        "layer_norm": lambda f: f(x, v, v),
+        "layer_norm_backward": lambda f: f(x, x, v),
+        "linear": lambda f: (f(x, ops.prepare_weight(w)), f(x, ops.quantize(w))),
+        "matmul": lambda f: (f(x.float(), w, True), f(x, w.T.bfloat16().contiguous())),
+        "prepare_weight": lambda f: f(w),
+        "quantize": lambda f: [f(x, code) for code in ("e4m3", "e2m1", "int8")],
+        "quantize_in_place": lambda f: f(x),
+        "rms_norm": lambda f: f(x, v),
+        "rms_norm_backward": lambda f: f(x, x, v),
+        "rms_norm_quantize": lambda f: f(x, v),
+        "swiglu_quantize": lambda f: f(x),
+    }
+    assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}
+    assert ops.precompile(lambda: [call(getattr(ops, name)) for name, call in calls.items()]) == []
