@@ -92,6 +92,7 @@ def test_votes():
     assert result.T.tolist() == expected
 
 
+@pytest.mark.needs_simulator
 def test_a_flag_passes_data_between_blocks():
     @run(zeros(2), zeros(2), blocks=2)
     def result(Flags, Y):

@@ -232,6 +232,7 @@ def test_a_named_barrier_whose_writers_do_not_wait(target):
     assert_equal(result, x.flip(0))
 
 
+@pytest.mark.needs_simulator
 def test_polling_a_barrier(target):
     x = small(8, 32)
 
@@ -249,6 +250,7 @@ def test_polling_a_barrier(target):
 
 
 @pytest.mark.parametrize("blocks", [1, 7])
+@pytest.mark.needs_simulator
 def test_blocks_exchange_across_grid_barriers(target, blocks):
     @run(zeros(3, blocks, 40), threads=40, blocks=blocks)
     def result(Y):

@@ -105,14 +105,15 @@ Kernel CpuRecipe::build() const {
         copy(o.a.at(row, step * depth), a);
         for (const Expr& panel : serial(panels)) {
           const Part matrix = b.at(panel, all, all);
+          const Part sums = total.at(strip, panel, all, all);
           if (product.is_scaled()) {
-            const Tile part = scaled_product(o, a, matrix, row, left + panel * columns, step);
-            for (auto [i, j] : parallel(rows, columns))
-              total(strip, panel, i, j) =
-                  select(step == 0, 0.0, total(strip, panel, i, j)) + part(i, j);
+            for (Taken _ : when(step == 0)) clear(sums);
+            for (Taken _ : when(o.k > 0)) {
+              const Tile part = scaled_product(o, a, matrix, row, left + panel * columns, step);
+              for (auto [i, j] : parallel(rows, columns)) total(strip, panel, i, j) += part(i, j);
+            }
           } else {
-            gemm(a, matrix, total.at(strip, panel, all, all),
-                 {.transpose_b = product.transpose_b, .clear = step == 0});
+            gemm(a, matrix, sums, {.transpose_b = product.transpose_b, .clear = step == 0});
           }
         }
         for (Taken _ : when(step == steps - 1)) {
