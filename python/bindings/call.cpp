@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "support/check.h"
+#include "unlocked.h"
 
 namespace tilewright::python {
 namespace {
@@ -198,7 +199,7 @@ nb::object Call::output(int position) const {
 }
 
 void Call::run_blocking(const std::function<void()>& work) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   work();
 }
 

@@ -7,6 +7,7 @@
 #include "driver/target.h"
 #include "support/check.h"
 #include "tilewright/compile.h"
+#include "unlocked.h"
 
 namespace tilewright::python {
 namespace {
@@ -111,7 +112,7 @@ class Launcher {
 
 CompiledKernel compile_program(const Program& program, std::string target,
                                std::vector<std::string> library_folders) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return compile(program, {std::move(target), std::move(library_folders)});
 }
 

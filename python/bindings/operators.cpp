@@ -10,6 +10,7 @@
 #include "runtime/formula.h"
 #include "support/check.h"
 #include "support/integers.h"
+#include "unlocked.h"
 
 namespace tilewright::python {
 namespace {
@@ -77,7 +78,7 @@ class BoundOperator {
 
 std::vector<std::string> precompile(const std::function<void()>& calls) {
   std::vector<std::string> lines;
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   for (const Remark& remark : ops::precompile(calls)) lines.push_back(remark.str());
   return lines;
 }

@@ -1,4 +1,4 @@
-"""Tilewright compiles tile programs into kernels for GPUs and CPUs, and checks them on a simulator."""
+"""Tilewright compiles tile programs for GPUs and CPUs, and checks them on a simulator."""
 
 from tilewright import language, layout, ops, profiler, testing
 from tilewright._core import ArgumentError, CheckError, CompileError, Error

@@ -48,38 +48,32 @@ bool should_lag(const For& first, const For& second) {
          first.body.back().as<For>() == nullptr;
 }
 
-/// A caller may pass one tensor for two parameters that look alike.
-bool are_twins(const Buffer& a, const Buffer& b) {
-  return a->scope == Scope::Global && b->scope == Scope::Global &&
-         a->type.total_bits() == b->type.total_bits() &&
-         std::ranges::equal(a->shape, b->shape, same);
-}
-
 /// Whether any two accesses that may meet, and of which one writes, fail `are_harmless`.
-bool conflict(const Block& first, const Block& second,
+bool conflict(const Block& first, const Block& second, Aliasing aliasing,
               FunctionRef<bool(const Expr&, const Expr&)> are_harmless) {
   const std::vector<Access> later = accesses(second);
   return std::ranges::any_of(accesses(first), [&](const Access& a) {
     return std::ranges::any_of(later, [&](const Access& b) {
       return (a.writes || b.writes) &&
-             (storage(a.buffer()) == storage(b.buffer()) || are_twins(a.buffer(), b.buffer())) &&
+             (storage(a.buffer()) == storage(b.buffer()) ||
+              aliasing.may_overlap(a.buffer(), b.buffer())) &&
              !are_harmless(a.element, b.element);
     });
   });
 }
 
 /// Whether `later` can go before `earlier`.
-bool commute(const Block& earlier, const Stmt& later) {
+bool commute(const Block& earlier, const Stmt& later, Aliasing aliasing) {
   const std::set<const void*> bound = bound_in(earlier);
   const auto needs = [&](const Expr& e) {
     return bound.contains(e.get()) || (is_access(e) && bound.contains(storage(e->buffer).get()));
   };
   return !any_node({later}, needs) &&
-         !conflict(earlier, {later}, [](const Expr&, const Expr&) { return false; });
+         !conflict(earlier, {later}, aliasing, [](const Expr&, const Expr&) { return false; });
 }
 
 /// The two loops as one, if each trip of `second` needs only the same trip of `first`.
-std::optional<For> joined(const For& first, const For& second, const Loc& loc) {
+std::optional<For> joined(const For& first, const For& second, Aliasing aliasing, const Loc& loc) {
   if (first.kind != LoopKind::Unordered || !same(first.extent, second.extent) ||
       first.extent->has_load || !suit_each_other(first, second)) {
     return std::nullopt;
@@ -105,13 +99,13 @@ std::optional<For> joined(const For& first, const For& second, const Loc& loc) {
            });
   };
   const auto meet_in_one_trip = [&](const Expr& a, const Expr& b) {
-    if (a->buffer != b->buffer && !are_twins(a->buffer, b->buffer)) return false;
+    if (a->buffer != b->buffer) return false;
     for (size_t axis = 0; axis < a->args.size(); ++axis) {
       if (same(a->args[axis], b->args[axis]) && tells_trip(a->args[axis])) return true;
     }
     return false;
   };
-  if (conflict(first.body, rest, meet_in_one_trip)) return std::nullopt;
+  if (conflict(first.body, rest, aliasing, meet_in_one_trip)) return std::nullopt;
   if (!should_lag(first, second)) return For{first.var, first.extent, both, first.kind};
   const Expr& trip = first.var;
   return For{trip,
@@ -121,18 +115,18 @@ std::optional<For> joined(const For& first, const For& second, const Loc& loc) {
 }
 
 /// Joins `stmt` to one of the last loops of `block`. What stands between goes before or after them.
-bool join_to_earlier(Block& block, const Stmt& stmt) {
+bool join_to_earlier(Block& block, const Stmt& stmt, Aliasing aliasing) {
   for (auto at = block.end(); at != block.begin() && block.end() - at <= kFarthest;) {
     if (!is_plain(*--at)) return false;
     std::optional<For> loop = at->as<For>() != nullptr
-                                  ? joined(*at->as<For>(), *stmt.as<For>(), at->loc())
+                                  ? joined(*at->as<For>(), *stmt.as<For>(), aliasing, at->loc())
                                   : std::nullopt;
     if (!loop) continue;
     Block before;
     Block after{*at};
     for (const Stmt& between : std::span(at + 1, block.end()))
-      (commute(after, between) ? before : after).push_back(between);
-    if (!commute({after.begin() + 1, after.end()}, stmt)) return false;
+      (commute(after, between, aliasing) ? before : after).push_back(between);
+    if (!commute({after.begin() + 1, after.end()}, stmt, aliasing)) return false;
     after.front() = {std::move(*loop), at->loc()};
     block.erase(at, block.end());
     append(block, before);
@@ -214,14 +208,15 @@ class Forwarder {
 
 }  // namespace
 
-Block fuse_loops(const Block& body) {
+Block fuse_loops(const Block& body, Aliasing aliasing) {
   Block result;
   for (const Stmt& stmt : body) {
     const bool can_join =
         stmt.as<For>() != nullptr && stmt.as<For>()->kind == LoopKind::Unordered && is_plain(stmt);
-    if (!can_join || !join_to_earlier(result, stmt)) result.push_back(stmt);
+    if (!can_join || !join_to_earlier(result, stmt, aliasing)) result.push_back(stmt);
   }
-  for (Stmt& stmt : result) stmt = map_blocks(stmt, fuse_loops);
+  for (Stmt& stmt : result)
+    stmt = map_blocks(stmt, [&](const Block& inner) { return fuse_loops(inner, aliasing); });
   return result;
 }
 

@@ -75,6 +75,7 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
     if (options.observe) options.observe(pass, kernel);
   };
   const Block& body = kernel.body;
+  const Aliasing aliasing{!options.failed_guards.empty() && options.failed_guards.back()};
   const auto tidy = [&] { then("simplify", remove_dead_code(simplify(body, context.top))); };
 
   then("find_roles", with_roles(kernel, context));
@@ -99,13 +100,13 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("form_tasks", form_tasks(body, context));
   then("split_threads", split_threads(body, context, layouts));
   tidy();
-  then("fuse_loops", forward_stores(fuse_loops(body), false));
+  then("fuse_loops", forward_stores(fuse_loops(body, aliasing), false));
   then("add_offsets", add_offsets(hold_decoded(remove_dead_code(body))));
   tidy();
   then("guard_accesses", expand_atomics(guard_accesses(body, context.top, true)));
   then("expand_portable_math", expand_portable_math(body));
   then("prefetch_tiles", prefetch_tiles(flatten_accesses(body), options.cpu));
-  then("vectorize", vectorize(body, context.top, options.cpu));
+  then("vectorize", vectorize(body, context.top, options.cpu, aliasing));
   then("stream_tensors", stream_tensors(body, options.cpu));
   then("expand_micro_kernels", expand_micro_kernels(body, options.cpu));
   then("hoist_invariants", hoist_invariants(body));

@@ -132,7 +132,9 @@ class Library {
     if (!failure.is_deadlock)
       throw CheckError("assertion", loc, "assertion failed: " + failure.message);
     throw CheckError("deadlock", loc, "deadlock: " + failure.message)
-        .hint("target `sim` shows what each warp awaits");
+        .hint(
+            "target `sim` shows what each warp awaits; if it finds no deadlock, the roles are more "
+            "entangled than `cpu` can follow");
   }
 
   std::string binary_;

@@ -17,8 +17,9 @@ bool spins(const Stmt& stmt, const std::set<Buffer>& written) {
     const auto* call = inner.as<Call>();
     if (call == nullptr || !call->result.defined()) return false;
     if (call->intrinsic == BarrierTest) return true;
-    if (info(call->intrinsic).operands != "avc" || changing.of(call->args[0])) return false;
-    return call->intrinsic != AtomicAdd || is_const(call->args[1], 0);
+    if (info(call->intrinsic).operands != "avc") return false;
+    const bool only_loads = is_any(inner, {AtomicAdd, AtomicOr}) && is_const(call->args[1], 0);
+    return only_loads || (call->intrinsic != AtomicAdd && !changing.of(call->args[0]));
   };
   if (any_stmt({stmt}, polls)) return true;
 
@@ -32,35 +33,85 @@ bool spins(const Stmt& stmt, const std::set<Buffer>& written) {
   return !any_stmt({stmt}, advances) && std::ranges::any_of(storages({stmt}), is_shared);
 }
 
-/// Whether some threads of a role may wait here while the others go on to release them.
-bool waits_apart(const Stmt& stmt, const Dependence& varying, bool has_signals) {
-  const auto is_named = [](const Stmt& s) { return is_any(s, {Barrier, BarrierSignal}); };
-  if (is_named(stmt)) return has_signals && varying.of(stmt.as<Call>()->args[0]);
-  if (stmt.as<Role>() != nullptr || !varying.steers(stmt)) return false;
-  if (stmt.as<Parallel>() == nullptr && any_stmt({stmt}, is_collective)) return false;
-  return calls({stmt}, BarrierWait) || (has_signals && any_stmt({stmt}, is_named));
+/// A statement that waits at a barrier, or arrives there.
+struct Visit {
+  Stmt stmt;
+  ThreadRange threads;
+  const Block* divergent;  ///< The innermost around it that only some of those threads may enter.
+  Interval ids;            ///< Of a named barrier. That of `SyncThreads` is 0.
+  bool varies;             ///< Whether its threads may name different barriers, or phases.
+
+  bool is_named() const { return is_any(stmt, {SyncThreads, Barrier, BarrierSignal}); }
+  bool waits() const { return is_any(stmt, {SyncThreads, Barrier, BarrierWait}); }
+};
+
+void find_visits(const Block& block, Place place, const Block* divergent, const Dependence& varying,
+                 std::vector<Visit>& visits) {
+  for (const Stmt& stmt : block) {
+    if (is_any(stmt,
+               {SyncThreads, Barrier, BarrierSignal, BarrierWait, BarrierArrive, BarrierExpect})) {
+      const std::vector<Expr>& args = stmt.as<Call>()->args;
+      const bool varies = std::ranges::any_of(args, [&](const Expr& e) { return varying.of(e); });
+      const Expr id = is_any(stmt, {Barrier, BarrierSignal}) ? args[0] : 0;
+      visits.push_back({stmt, place.threads, divergent, place.facts.bounds(id), varies});
+    }
+    // All threads must agree on the way to a tile operation.
+    const bool diverges = stmt.as<Role>() == nullptr && varying.steers(stmt) &&
+                          (stmt.as<Parallel>() != nullptr || !any_stmt({stmt}, is_collective));
+    for_each_block(stmt, [&](const Block& inner) {
+      find_visits(inner, place.inside(stmt, inner), diverges ? &inner : divergent, varying, visits);
+    });
+    place.pass(stmt);
+  }
+}
+
+/// The threads of a role go through its statements together, and through the sides of a branch one
+/// after the other. This is whether that may keep `other` from ending a wait at `own`, or let the
+/// wait end too soon.
+bool needs_own_pace(const Visit& own, const Visit& other) {
+  if (own.is_named() != other.is_named()) return false;
+  if (!own.is_named()) {
+    if (!own.waits()) return false;
+    const auto barriers = [](const Visit& visit) {
+      return storage(visit.stmt.as<Call>()->args[0]->buffer);
+    };
+    return own.divergent != nullptr ||
+           (own.varies && other.varies && is_call(other.stmt, BarrierArrive) &&
+            own.threads.contains(other.threads) && barriers(own) == barriers(other));
+  }
+  if (own.ids.high < other.ids.low || other.ids.high < own.ids.low) return false;
+  if (own.varies && (own.threads != other.threads || !other.waits())) return true;
+  if (own.divergent == nullptr) return false;
+  if (is_call(own.stmt, SyncThreads) && other.divergent == nullptr) return false;
+  return own.divergent != other.divergent || !other.waits();
 }
 
 }  // namespace
 
 std::optional<Remark> find_obstacle(const Launch& kernel) {
   const std::set<Buffer> written = effects(kernel.body).writes;
-  const Dependence varying =
-      thread_dependence(kernel.body, {{}, kernel.thread, {0, kernel.threads}});
-  const bool has_signals = calls(kernel.body, BarrierSignal);
+  const Place top = entry_of(kernel, {});
+  const Dependence varying = thread_dependence(kernel.body, top);
   std::optional<Remark> found;
   any_stmt(kernel.body, [&](const Stmt& stmt) {
     if (is_any(stmt,
                {RemoteArrive, RemoteLoad, RemoteStore, RemoteSend, ClusterArrive, ClusterWait})) {
       found = {stmt.loc(), "the blocks of a cluster work together here"};
     } else if (spins(stmt, written)) {
-      found = {stmt.loc(), "this loop waits for another thread or block"};
-    } else if (waits_apart(stmt, varying, has_signals)) {
-      found = {stmt.loc(), "threads that are not a role use a barrier apart from the rest here"};
+      found = {stmt.loc(), "a thread waits here for another thread or block"};
     }
     return found.has_value();
   });
-  return found;
+  if (found) return found;
+
+  std::vector<Visit> visits;
+  find_visits(kernel.body, top, nullptr, varying, visits);
+  for (const Visit& own : visits) {
+    if (std::ranges::any_of(visits, [&](const Visit& other) { return needs_own_pace(own, other); }))
+      return Remark{own.stmt.loc(),
+                    "threads that are not a role use a barrier apart from the rest here"};
+  }
+  return std::nullopt;
 }
 
 }  // namespace tilewright::cpu

@@ -148,6 +148,26 @@ void add_ranges(const Block& block, std::vector<ThreadRange>& ranges) {
   }
 }
 
+/// Ranges that cover `all`.
+std::vector<ThreadRange> with_gaps(std::vector<ThreadRange> ranges, ThreadRange all) {
+  for (int next = all.begin; next < all.end();) {
+    ThreadRange following{all.end(), 0};
+    for (const ThreadRange range : ranges) {
+      if (range.begin >= next && range.begin < following.begin && range.count > 0)
+        following = range;
+    }
+    if (following.begin > next) ranges.push_back({next, following.begin - next});
+    next = following.end();
+  }
+  return ranges;
+}
+
+/// Whether it names something for the statements after it.
+bool binds(const Stmt& stmt) {
+  return stmt.as<Let>() != nullptr || stmt.as<Allocate>() != nullptr ||
+         (stmt.as<Call>() != nullptr && stmt.as<Call>()->result.defined());
+}
+
 Block only_for(const Block& block, ThreadRange threads) {
   return rewrite(block, [&](const Stmt& stmt) {
     const auto* role = stmt.as<Role>();
@@ -160,12 +180,15 @@ class TaskFormer {
  public:
   explicit TaskFormer(const Block& body) : written_(effects(body).writes) {}
 
-  Block run(const Block& block) const {
+  Block run(const Block& block, ThreadRange threads) const {
     Block result;
     for (std::span rest(block); !rest.empty();) {
-      const size_t taken = has_waiting_role(rest[0]) ? fork(rest, result) : 0;
+      const size_t taken = has_waiting_role(rest[0]) ? fork(rest, threads, result) : 0;
+      const ThreadRange inside =
+          rest[0].as<Role>() != nullptr ? rest[0].as<Role>()->threads : threads;
       if (taken == 0)
-        result.push_back(map_blocks(rest[0], [&](const Block& inner) { return run(inner); }));
+        result.push_back(
+            map_blocks(rest[0], [&](const Block& inner) { return run(inner, inside); }));
       rest = rest.subspan(std::max<size_t>(taken, 1));
     }
     return result;
@@ -173,12 +196,14 @@ class TaskFormer {
 
  private:
   /// Whether each task can run a copy of the statement for itself, with only its own roles in it.
+  /// The rest of it must be the business of single threads.
   bool can_repeat(const Stmt& stmt) const {
     if (stmt.as<Role>() != nullptr) return true;
-    bool can = stmt.as<Store>() == nullptr && !is_collective(stmt) &&
-               (stmt.as<Call>() == nullptr || is_call(stmt, Assume));
-    for_each_own_access(stmt,
-                        [&](const Access& a) { can &= !written_.contains(storage(a.buffer())); });
+    bool can = !is_collective(stmt) && !is_any(stmt, {SyncRole, Exit});
+    for_each_own_access(stmt, [&](const Access& a) {
+      can &=
+          a.atomic || a.buffer()->scope == Scope::Local || !written_.contains(storage(a.buffer()));
+    });
     for_each_block(stmt, [&](const Block& inner) {
       can = can && std::ranges::all_of(inner, [&](const Stmt& s) { return can_repeat(s); });
     });
@@ -194,16 +219,18 @@ class TaskFormer {
   }
 
   /// Gives how many of the statements it has taken: none, unless they make several tasks.
-  size_t fork(std::span<const Stmt> rest, Block& result) const {
+  size_t fork(std::span<const Stmt> rest, ThreadRange all, Block& result) const {
     Block before;
     Block roles;
     size_t taken = 0;
-    for (const Stmt& stmt : rest) {
+    const auto last_role =
+        std::find_if(rest.rbegin(), rest.rend(), [](const Stmt& s) { return contains<Role>({s}); });
+    for (const Stmt& stmt : std::span(rest.begin(), last_role.base())) {
       if (jumps_out({stmt})) break;
-      if (contains<Role>({stmt}) && can_repeat(stmt)) {
-        roles.push_back(stmt);
-      } else if (can_precede(stmt, roles)) {
+      if (can_precede(stmt, roles)) {
         before.push_back(stmt);
+      } else if (can_repeat(stmt) && !binds(stmt)) {
+        roles.push_back(stmt);
       } else {
         break;
       }
@@ -213,8 +240,8 @@ class TaskFormer {
     add_ranges(roles, ranges);
     if (ranges.size() < 2) return 0;
     Share tasks;
-    for (const ThreadRange threads : ranges)
-      tasks.body.emplace_back(Role{threads, run(only_for(roles, threads))}, rest[0].loc());
+    for (const ThreadRange threads : with_gaps(ranges, all))
+      tasks.body.emplace_back(Role{threads, run(only_for(roles, threads), threads)}, rest[0].loc());
     append(result, before);
     result.emplace_back(std::move(tasks), rest[0].loc());
     return taken;
@@ -234,7 +261,7 @@ Block form_tasks(const Block& body, const Context& context) {
   Block counted = rewrite(body, context.top, counter);
   if (!calls(counted, Await)) return counted;
   counted.insert(counted.begin(), counter.reset(body.front().loc()));
-  return TaskFormer(counted).run(counted);
+  return TaskFormer(counted).run(counted, context.top.threads);
 }
 
 }  // namespace tilewright::cpu

@@ -137,7 +137,7 @@ class Guards {
 
 class Vectorizer {
  public:
-  explicit Vectorizer(Cpu cpu) : cpu_(cpu) {}
+  Vectorizer(Cpu cpu, Aliasing aliasing) : cpu_(cpu), aliasing_(aliasing) {}
 
   Block run(const Block& block, const Place& start) const {
     Block result;
@@ -149,8 +149,8 @@ class Vectorizer {
       }
       Block best{map_blocks(
           stmt, [&](const Block& inner) { return run(inner, place.inside(stmt, inner)); })};
-      if (const auto* loop = stmt.as<For>();
-          loop != nullptr && !loop->extent->has_load && is_plain(loop->body)) {
+      if (const auto* loop = stmt.as<For>(); loop != nullptr && !loop->extent->has_load &&
+                                             is_plain(loop->body) && !may_read_own_results(*loop)) {
         for (const For& form : forms_of(*loop)) {
           const std::optional<Block> other = in_vectors(form, place, stmt.loc());
           if (other && cost_of(*other) < cost_of(best)) best = *other;
@@ -167,6 +167,16 @@ class Vectorizer {
     return !any_stmt(body, [](const Stmt& s) {
       return (s.as<Call>() != nullptr && !is_call(s, Intrinsic::Assume)) ||
              s.as<While>() != nullptr || s.as<Jump>() != nullptr;
+    });
+  }
+
+  /// Under another tensor's name, that is.
+  bool may_read_own_results(const For& loop) const {
+    if (loop.kind == LoopKind::Unordered) return false;
+    const std::vector<Buffer> all = storages(loop.body);
+    return std::ranges::any_of(effects(loop.body).writes, [&](const Buffer& written) {
+      return std::ranges::any_of(
+          all, [&](const Buffer& other) { return aliasing_.may_overlap(written, other); });
     });
   }
 
@@ -227,6 +237,7 @@ class Vectorizer {
   }
 
   Cpu cpu_;
+  Aliasing aliasing_;
 };
 
 /// An extent that has a load is evaluated once, before its loop.
@@ -262,10 +273,11 @@ Block flatten_accesses(const Block& body) {
   });
 }
 
-Block vectorize(const Block& body, const Place& start, Cpu cpu) {
+Block vectorize(const Block& body, const Place& start, Cpu cpu, Aliasing aliasing) {
   if (cpu.lanes() == 1) return unroll_short_loops(use_up_facts(body, start));
   return unroll_short_loops(
-      Vectorizer(cpu).run(simplify(name_loads_in_indices(name_extents(body)), start), start));
+      Vectorizer(cpu, aliasing)
+          .run(simplify(name_loads_in_indices(name_extents(body)), start), start));
 }
 
 }  // namespace tilewright::cpu

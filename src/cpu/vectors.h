@@ -6,6 +6,7 @@
 // evaluates both its sides. A local buffer whose type has lanes is an array of vectors.
 #pragma once
 
+#include "cpu/aliasing.h"
 #include "ir/walk.h"
 #include "target/cpu.h"
 
@@ -26,7 +27,7 @@ inline Expr operate(Op op, const Expr& a, const Expr& b) { return make_expr(op, 
 std::optional<Block> widen(const For& loop, int lanes, const Place& place, const Loc& loc);
 
 /// Of each nest, widens the loop with which it is estimated to run fastest.
-Block vectorize(const Block& body, const Place& start, Cpu cpu);
+Block vectorize(const Block& body, const Place& start, Cpu cpu, Aliasing aliasing);
 
 int64_t micro_kernels_in(const Call& multiply, Cpu cpu);
 /// Writes out each `Multiply` and `Transpose` in vectors.

@@ -43,6 +43,7 @@ std::vector<Guard> cpu_guards(const Program& program) {
   std::vector<Guard> all = guards(program);
   std::erase_if(all, [](const Guard& guard) { return guard.tensor->strides.back().as_int(); });
   for (Guard& guard : all) guard = {guard.tensor, guard.tensor->strides.back() == 1, 1};
+  all.push_back({nullptr, true});
   return all;
 }
 

@@ -36,7 +36,7 @@ struct Requirement {
 /// What the fast form of a program would like to be true of one tensor argument: that its address
 /// is a multiple of `alignment_bytes`, and that `condition` holds.
 struct Guard {
-  Buffer tensor;
+  Buffer tensor;   ///< If null, the wish is that no tensor that is written overlaps another.
   Expr condition;  ///< On the sizes.
   int alignment_bytes = 16;
 };
@@ -125,7 +125,7 @@ struct Program {
 /// One for each tensor parameter that the program touches. The ones that fail at a call select the
 /// variant that runs it.
 std::vector<Guard> guards(const Program& program);
-/// The same for a CPU, which only cares that the elements of a row are neighbours.
+/// The same for a CPU: that the elements of a row are neighbours, and last, that tensors lie apart.
 std::vector<Guard> cpu_guards(const Program& program);
 
 }  // namespace tilewright

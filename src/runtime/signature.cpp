@@ -11,6 +11,7 @@ namespace tilewright {
 namespace {
 
 constexpr size_t kLastGuardBit = 63;
+constexpr size_t kAllTensors = SIZE_MAX;
 
 [[noreturn]] void refuse(const Parameter& parameter, std::string_view problem) {
   throw ArgumentError(parameter.loc, format("`{}` {}", parameter.name, problem));
@@ -132,6 +133,10 @@ Signature::Signature(const Program& program, const std::vector<Guard>& wishes)
     checks_.push_back({Formula(requirement.condition, symbols_), requirement});
   }
   for (const Guard& guard : wishes) {
+    if (!guard.tensor) {
+      guards_.push_back({kAllTensors, Formula(guard.condition, symbols_), 0});
+      continue;
+    }
     const auto parameter = std::ranges::find(program.parameters, guard.tensor, &Parameter::tensor);
     TILE_CHECK(parameter != program.parameters.end());
     guards_.push_back({static_cast<size_t>(parameter - program.parameters.begin()),
@@ -283,14 +288,46 @@ void Signature::check_layout(const Given& tensor, const SymbolValues& values) co
 }
 
 GuardSet Signature::failed_guards(const Invocation& call) const {
+  const auto holds = [&](const Assumption& guard) {
+    if (guard.parameter == kAllTensors) return lie_apart(call);
+    const auto address = reinterpret_cast<uintptr_t>(call.tensors[guard.parameter]);
+    return (address & guard.low_bits) == 0 && guard.condition(call.values) != 0;
+  };
   GuardSet failed = 0;
   for (size_t i = 0; i < guards_.size(); ++i) {
-    const auto address = reinterpret_cast<uintptr_t>(call.tensors[guards_[i].parameter]);
-    if ((address & guards_[i].low_bits) != 0 || guards_[i].condition(call.values) == 0) {
-      failed |= GuardSet{1} << std::min(i, kLastGuardBit);
-    }
+    if (!holds(guards_[i])) failed |= GuardSet{1} << std::min(i, kLastGuardBit);
   }
   return failed;
+}
+
+bool Signature::lie_apart(const Invocation& call) const {
+  struct Span {
+    intptr_t begin, end;
+    bool written;
+  };
+  std::pmr::vector<Span> spans(call.tensors.get_allocator());
+  spans.reserve(slots_.size());
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const auto& [parameter, symbol, shape, strides] = slots_[i];
+    if (call.tensors[i] == nullptr || !(parameter.read || parameter.written)) continue;
+    int64_t lowest = 0;
+    int64_t highest = 0;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      const int64_t reach =
+          std::max<int64_t>(shape[d](call.values) - 1, 0) * strides[d](call.values);
+      (reach < 0 ? lowest : highest) += reach;
+    }
+    const auto start = reinterpret_cast<intptr_t>(call.tensors[i]);
+    const int bits = parameter.tensor->type.total_bits();
+    const Span own{start + (lowest * bits >> 3), start + ((highest + 1) * bits + 7) / 8,
+                   parameter.written};
+    for (const Span& other : spans) {
+      if ((own.written || other.written) && own.begin < other.end && other.begin < own.end)
+        return false;
+    }
+    spans.push_back(own);
+  }
+  return true;
 }
 
 std::vector<bool> Signature::flags(GuardSet failed) const {

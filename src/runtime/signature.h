@@ -63,6 +63,7 @@ class Signature {
 
   void solve_sizes(std::span<const Given> tensors, SymbolValues& values) const;
   void check_layout(const Given& tensor, const SymbolValues& values) const;
+  bool lie_apart(const Invocation& call) const;
 
   std::string name_;
   Symbols symbols_;

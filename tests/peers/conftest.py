@@ -25,7 +25,8 @@ class WatchedFunction(JITFunction):
         touched.append((site, False))
         builds.setdefault(site, (self.__module__, self.__name__, args, kwargs))
         kernel = super().__call__(*args, **kwargs)
-        assert [remark for remark in kernel.remarks if "runs on the simulator" in remark] == []
+        if any("runs on the simulator" in remark for remark in kernel.remarks):
+            assert self.__name__ == "get_get_fused_mapping_kernel", "only it has a grid barrier"
 
         def launch(*arguments):
             touched.append((site, True))

@@ -152,6 +152,128 @@ def test_a_wait_between_blocks_is_left_to_the_simulator(cpu, remarks, programs):
     assert f"{os.path.basename(__file__)}:" in remark and "runs on the simulator" in remark
 
 
+def test_arguments_may_overlap(target):
+    x = small(65, 64)
+    expected = torch.cat([x[:1], x[:-1]])
+
+    @run(x[:-1], x[1:], threads=128)
+    def _(X, Y):
+        tile = T.alloc_shared((64, 64), T.float32)
+        T.copy(X, tile)
+        T.sync_threads()
+        T.copy(tile, Y)
+
+    assert_equal(x, expected)
+
+
+def test_a_loop_reads_its_results_under_another_name(target):
+    x = zeros(100)
+
+    @run(x, x)
+    def _(X, Y):
+        for i in T.serial(99):
+            Y[i + 1] = X[i] + 1
+
+    assert x.tolist() == list(range(100))
+
+
+def test_a_pointer_may_lead_to_an_argument(target):
+    x = small(64)
+    expected = x.flip(0)
+
+    @run(torch.tensor([x.data_ptr()]), x, threads=64)
+    def _(P, X):
+        same, tile = T.make_tensor(P[0], (64,), T.float32), T.alloc_shared(64, T.float32)
+        for i in T.Parallel(64):
+            tile[i] = same[63 - i]
+        T.sync_threads()
+        T.copy(tile, X)
+
+    assert_equal(x, expected)
+
+
+@pytest.mark.needs_simulator
+def test_a_barrier_joins_the_sides_of_a_branch(target):
+    x = small(128)
+
+    @run(x, torch.zeros(128), threads=128)
+    def result(X, Y):
+        t, tile = T.get_thread_binding(), T.alloc_shared(128, T.float32)
+        if t // 32 % 2 == 0:
+            T.sync_threads(1, 128)
+            Y[t] = tile[127 - t]
+        else:
+            tile[t] = X[t]
+            T.sync_threads(1, 128)
+
+    assert_equal(result, x.flip(0) * (torch.arange(128) // 32 % 2 == 0))
+
+
+@pytest.mark.needs_simulator
+def test_warps_of_two_roles_meet_in_pairs(target):
+    x = small(256)
+
+    @run(x, torch.zeros(256), threads=256)
+    def result(X, Y):
+        t, tile = T.get_thread_binding(), T.alloc_shared(256, T.float32)
+        if t < 128:
+            tile[t] = X[t]
+            T.sync_threads(1 + t // 32, 64)
+            Y[t] = tile[t + 128]
+        else:
+            tile[t] = X[t]
+            T.sync_threads(t // 32 - 3, 64)
+            Y[t] = tile[t - 128]
+
+    assert_equal(result, x.roll(128))
+
+
+@pytest.mark.needs_simulator
+def test_warpgroups_take_turns_in_one_code(target):
+    @run(zeros(128), threads=256)
+    def result(Y):
+        t, turns = T.get_thread_binding(), T.alloc_barrier([128, 128])
+        group = t // 128
+        for i in T.serial(2):
+            T.mbarrier_wait_parity(turns[group], i ^ (1 - group))
+            Y[t % 128] = Y[t % 128] * 10 + group + 1
+            T.mbarrier_arrive(turns[1 - group])
+
+    assert (result == 1212).all()
+
+
+@pytest.mark.needs_simulator
+def test_a_block_waits_for_each_flag_in_turn(target):
+    @run(zeros(4), zeros(4), blocks=4)
+    def result(F, Y):
+        block, seen = T.get_block_binding(), T.alloc_var(T.int32)
+        T.atomic_add(F[block], 1)
+        while seen < 4:
+            if T.atomic_load(F[seen], memory_order="acquire") != 0:
+                seen += 1
+        Y[block] = seen
+
+    assert result.tolist() == [4] * 4
+
+
+def test_every_thread_does_some_work_between_two_roles(target):
+    @run(zeros(1), zeros(384), threads=384)
+    def result(N, Y):
+        t, ready, own = T.get_thread_binding(), T.alloc_barrier(128), T.alloc_var(T.int32)
+        if t < 128:
+            T.mbarrier_wait_parity(ready[0], 0)
+            own = 5
+        own += 1
+        T.sync_warp()
+        T.atomic_add(N[0], 1)
+        if t >= 256:
+            own *= 3
+            T.mbarrier_arrive(ready[0])
+        Y[t] = own
+
+    assert result.tolist() == [6] * 128 + [1] * 128 + [3] * 128
+
+
 @pytest.mark.parametrize("rows", [1, 300])
 def test_no_operator_is_left_to_the_simulator(cpu, rows):
     x, w, v = torch.randn(rows, 384).bfloat16(), torch.randn(200, 384), torch.randn(384)

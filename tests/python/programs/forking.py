@@ -1,4 +1,4 @@
-"""Forks while another thread keeps the pool at work."""
+"""Forks, and then exits, while another thread keeps the pool at work."""
 
 import os
 import threading
@@ -13,17 +13,15 @@ def check():
 
 
 def keep_busy():
-    while not finished.is_set():
+    while True:
         check()
 
 
 check()
-finished = threading.Event()
 threading.Thread(target=keep_busy, daemon=True).start()
 for _ in range(100):
     if os.fork() == 0:
         check()
         os._exit(0)
     assert os.wait()[1] == 0
-finished.set()
 print("done")
