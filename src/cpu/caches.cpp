@@ -169,8 +169,8 @@ For with_prefetches(For loop) {
         const int64_t per_line = loop.kind == LoopKind::Unrolled
                                      ? pieces(8 * kLineBytes, access.element.type().total_bits())
                                      : 1;
-        block.emplace_back(If{loop.var % per_line == 0, {prefetch(tensor, ahead, stmt.loc())}},
-                           stmt.loc());
+        block.emplace_back(
+            If{loop.var % per_line == 0, {prefetch(tensor, ahead, stmt.loc(), true)}}, stmt.loc());
       }
     });
     block.push_back(stmt);
@@ -206,9 +206,10 @@ Block past_the_caches(const For& loop, const std::set<Buffer>& read, const Loc& 
 
 }  // namespace
 
-Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc) {
-  return make_call(Intrinsic::Prefetch, {make_expr(Op::Address, u64, {cast(i64, offset)}, buffer)},
-                   loc);
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, bool is_near) {
+  Call call{Intrinsic::Prefetch, {make_expr(Op::Address, u64, {cast(i64, offset)}, buffer)}};
+  if (is_near) call.text = "near";
+  return {std::move(call), loc};
 }
 
 Block prefetch_tiles(const Block& body, Cpu cpu) {

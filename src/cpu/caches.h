@@ -9,8 +9,9 @@ namespace tilewright::cpu {
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kSecondCacheBytes = int64_t{1} << 20;
 
-/// The offset need not be within bounds.
-Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc);
+/// Into the second cache, or the first if it `is_near`; then the call's text is `near`. The offset
+/// need not be within bounds.
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, bool is_near = false);
 
 /// Where a serial loop loads tiles and then multiplies, the micro-kernels of one trip share out the
 /// prefetches for the next. Each such `Multiply` becomes the last statement of a `Parallel`, whose

@@ -473,7 +473,7 @@ def test_threads_agree_on_the_trips_around_a_tile_operation():
                 T.copy(X, Y)
 
 
-def test_threads_that_stand_in_for_tma_are_whole_warps():
+def test_threads_that_stand_in_for_tma_are_whole_warps(sim):
     with fails("threads 0 to 67 must do this copy together"):
 
         @run(torch.zeros(8, 5), threads=128)

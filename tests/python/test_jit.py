@@ -157,7 +157,7 @@ def test_mistakes_in_using_jit_and_compile(sim):
 
 @pytest.mark.parametrize(
     ("spelling", "target"),
-    [("cuda -arch=sm_80", "cuda:sm_80"), ("llvm", "sim:sm_90a"), ("sim:sm_80", "sim:sm_80")],
+    [("cuda -arch=sm_80", "cuda:sm_80"), ("cpu:scalar", "cpu:scalar"), ("sim:sm_80", "sim:sm_80")],
 )
 def test_targets(spelling, target, monkeypatch):
     assert tilewright.compile(filler(1), target=spelling).target == target

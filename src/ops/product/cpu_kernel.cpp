@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kUsualColumns = 64;
 constexpr int kMostDepth = 384;
-constexpr int kMostOfB = 96 << 10;  ///< Elements, in one step.
+constexpr int kMostOfB = 128 << 10;  ///< Elements, in one step.
 constexpr int kMostPanels = 8;
 /// Loading and storing the sums takes about as long as this much more depth.
 constexpr int kStepCost = 8;

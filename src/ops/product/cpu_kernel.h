@@ -21,7 +21,7 @@ struct CpuRecipe {
                            int64_t depth);
 
   int strip_rows() const { return has_few_rows ? 4 : 24; }
-  int most_strips() const { return has_few_rows ? 8 : 43; }
+  int most_strips() const { return has_few_rows ? 8 : 86; }
   int most_panels() const;
   Kernel build() const;
   bool operator==(const CpuRecipe&) const = default;
