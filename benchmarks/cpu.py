@@ -148,8 +148,13 @@ def time_rows(_: argparse.Namespace) -> None:
 
     def one(dtype: Any) -> None:
         x, weight = torch.randn(OUT_OF_CACHE).to(dtype), torch.randn(OUT_OF_CACHE[1]).to(dtype)
-        y, label = torch.empty_like(x), str(dtype).removeprefix("torch.")
-        copy = 2 * x.nbytes, lambda: ctypes.memmove(y.data_ptr(), x.data_ptr(), x.nbytes)
+        y, label = torch.empty(x.nbytes + 2048, dtype=torch.uint8), str(dtype).split(".")[1]
+        # On some processors a copy is four times slower if both ends lie alike within their pages.
+        ways = [
+            functools.partial(ctypes.memmove, y.data_ptr() + offset, x.data_ptr(), x.nbytes)
+            for offset in (0, 2048)
+        ]
+        copy = 2 * x.nbytes, *ways
         norm = copy[0], lambda: ops.rms_norm(x, weight)
         compare(f"rms_norm of {label}, memcpy", "GB/s", norm, copy)
         quantize = x.nbytes + x.numel(), lambda: ops.quantize(x, "e4m3")

@@ -144,39 +144,114 @@ class TilePrefetcher {
   std::vector<Rows> all_rows_;
 };
 
-/// Whether the trips of `loop` go through a run of a tensor, a vector at a time.
+int64_t step_of(const Expr& access, const For& loop) {
+  return read_linear(access->args[0]).coefficient(loop.var);
+}
+
+/// Whether the trips of `loop` go through a run of a tensor, a vector at a time or interleaved.
 bool runs_through(const Expr& access, const For& loop) {
-  return access.type().lanes > 1 && access->buffer->scope == Scope::Global &&
-         access->args.size() == 1 && !access->args[0]->has_load &&
-         read_linear(access->args[0]).coefficient(loop.var) == access.type().lanes;
+  const int lanes = access.type().lanes;
+  if (lanes == 1 || access->buffer->scope != Scope::Global || access->args.size() != 1 ||
+      access->args[0]->has_load)
+    return false;
+  const int64_t step = step_of(access, loop);
+  const auto is_beside = [&](const Access& other) {
+    return other.buffer() == access->buffer && other.element->op == access->op;
+  };
+  return step > 0 && step % lanes == 0 &&
+         step / lanes <= std::ranges::count_if(accesses(loop.body), is_beside);
 }
 
 /// A line that is only partly stored past the caches costs more than it saves.
 bool fills_lines(const Expr& access, const For& loop) {
-  const int64_t bytes = loop.extent.as_int().value_or(kPageBytes) * access.type().bytes();
+  const int64_t bytes =
+      loop.extent.as_int().value_or(kPageBytes) * step_of(access, loop) * access.type().bits / 8;
   return access.type().bits >= 8 && access.type().bytes() >= 8 &&
          (bytes % (2 * kLineBytes) == 0 || bytes >= kPageBytes / 4);
 }
 
+/// The loads with which an innermost loop runs through tensors that the second cache cannot hold.
+/// Of those that share a line, only the first.
+std::vector<Expr> long_runs(const For& loop) {
+  std::vector<Expr> loads;
+  for (const Access& access : accesses(loop.body)) {
+    const Expr& load = access.element;
+    const auto is_near = [&](const Expr& other) {
+      const Linear gap = read_linear(load->args[0]) - read_linear(other->args[0]);
+      return other->buffer == load->buffer && gap.is_constant() &&
+             std::abs(gap.constant) * load.type().bits < 8 * kLineBytes;
+    };
+    if (access.reads && runs_through(load, loop) && std::ranges::none_of(loads, is_near) &&
+        bytes_of(load->buffer).as_int().value_or(INT64_MAX) > kSecondCacheBytes)
+      loads.push_back(load);
+  }
+  return loads;
+}
+
+int64_t elements_in(int64_t bytes, const Expr& access) { return 8 * bytes / access.type().bits; }
+
 For with_prefetches(For loop) {
+  const std::vector<Expr> loads = long_runs(loop);
   loop.body = rewrite(loop.body, [&](const Stmt& stmt) {
     Block block;
     for_each_own_access(stmt, [&](const Access& access) {
-      const Buffer& tensor = access.buffer();
-      if (access.reads && runs_through(access.element, loop) &&
-          bytes_of(tensor).as_int().value_or(INT64_MAX) > kSecondCacheBytes) {
-        const Expr ahead = cast(i64, access.element->args[0]) + 8 * kPageBytes / tensor->type.bits;
-        const int64_t per_line = loop.kind == LoopKind::Unrolled
-                                     ? pieces(8 * kLineBytes, access.element.type().total_bits())
-                                     : 1;
-        block.emplace_back(
-            If{loop.var % per_line == 0, {prefetch(tensor, ahead, stmt.loc(), true)}}, stmt.loc());
-      }
+      const Expr& load = access.element;
+      if (std::ranges::find(loads, load.get(), &Expr::get) == loads.end()) return;
+      const Expr ahead = cast(i64, load->args[0]) + elements_in(kPageBytes, load);
+      const int64_t per_line = loop.kind == LoopKind::Unrolled
+                                   ? pieces(elements_in(kLineBytes, load), step_of(load, loop))
+                                   : 1;
+      block.emplace_back(
+          If{loop.var % per_line == 0, {prefetch(load->buffer, ahead, stmt.loc(), true)}},
+          stmt.loc());
     });
     block.push_back(stmt);
     return block;
   });
   return loop;
+}
+
+/// Replaces the innermost loops that `stmt` is, or has in its branches.
+Stmt map_passes(const Stmt& stmt, FunctionRef<For(const For&)> replace) {
+  if (const auto* loop = stmt.as<For>())
+    return contains<For>(loop->body) ? stmt : Stmt{replace(*loop), stmt.loc()};
+  return map_blocks(stmt, [&](Block block) {
+    for (Stmt& inner : block) inner = map_passes(inner, replace);
+    return block;
+  });
+}
+
+/// One pass reads a long row, and a later one only stores what is made of it. That one gets to
+/// prefetch what lies behind the row, or memory would take turns at reading and writing.
+Block prefetch_next_rows(const Block& block) {
+  Block result;
+  Expr next;  // Where the prefetches of the first pass end.
+  for (const Stmt& old : block) {
+    const std::set<const void*> inner = bound_in({old});
+    const Expr known = next;
+    result.push_back(map_passes(map_blocks(old, prefetch_next_rows), [&](For loop) {
+      const std::vector<Expr> loads = long_runs(loop);
+      const int64_t trips = loop.extent.as_int().value_or(0);
+      for (const Expr& load : loads) {
+        const int64_t page = elements_in(kPageBytes, load);
+        const Expr end = cast(i64, substitute(load->args[0], {{loop.var, trips}})) + page;
+        if (&load == loads.data() && trips * step_of(load, loop) > page &&
+            !any_node(end, [&](const Expr& e) { return inner.contains(e.get()); }))
+          next = make_expr(Op::Address, load->buffer->type, {end}, load->buffer);
+      }
+      const auto* store = loop.body.empty() ? nullptr : loop.body.back().as<Store>();
+      if (!known.defined() || !loads.empty() || store == nullptr ||
+          !runs_through(store->target, loop))
+        return loop;
+      const int64_t step = step_of(store->target, loop);
+      const Expr start = known->args[0] + cast(i64, loop.var) * step;
+      for (int64_t at = 0; at < step; at += elements_in(kLineBytes, known))
+        loop.body.insert(loop.body.begin(), prefetch(known->buffer, start + at, old.loc()));
+      next = {};
+      return loop;
+    }));
+  }
+  return result;
 }
 
 /// The loop in two forms, of which one is for large tensors whose vectors are aligned.
@@ -226,11 +301,12 @@ Block prefetch_tiles(const Block& body, Cpu cpu) {
 Block stream_tensors(const Block& body, Cpu cpu) {
   const std::set<Buffer> read = effects(body).reads;
   const bool prefetches = !calls(body, Intrinsic::Multiply);
-  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
-    if (stmt.as<For>() == nullptr || contains<For>(stmt.as<For>()->body)) return std::nullopt;
-    const For loop = prefetches ? with_prefetches(*stmt.as<For>()) : *stmt.as<For>();
-    return cpu.is_x86() ? past_the_caches(loop, read, stmt.loc()) : Block{{loop, stmt.loc()}};
-  });
+  return rewrite(
+      prefetches ? prefetch_next_rows(body) : body, [&](const Stmt& stmt) -> Replacement {
+        if (stmt.as<For>() == nullptr || contains<For>(stmt.as<For>()->body)) return std::nullopt;
+        const For loop = prefetches ? with_prefetches(*stmt.as<For>()) : *stmt.as<For>();
+        return cpu.is_x86() ? past_the_caches(loop, read, stmt.loc()) : Block{{loop, stmt.loc()}};
+      });
 }
 
 }  // namespace tilewright::cpu

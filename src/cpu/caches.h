@@ -19,7 +19,8 @@ Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, bool is_
 Block prefetch_tiles(const Block& body, Cpu cpu);
 
 /// Vectors that are stored to a tensor too large for the caches go past them, if the kernel does
-/// not read it. In a kernel without gemms, those that are loaded are prefetched a page ahead.
+/// not read it. In a kernel without gemms, those that are loaded are prefetched a page ahead, or
+/// by a whole row while the last one's results are stored.
 Block stream_tensors(const Block& body, Cpu cpu);
 
 }  // namespace tilewright::cpu

@@ -100,8 +100,9 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("form_tasks", form_tasks(body, context));
   then("split_threads", split_threads(body, context, layouts));
   tidy();
-  then("fuse_loops", forward_stores(fuse_loops(body, aliasing), false));
-  then("add_offsets", add_offsets(hold_decoded(remove_dead_code(body))));
+  then("fuse_loops", fuse_loops(body, aliasing));
+  then("hold_decoded", forward_stores(hold_decoded(body, options.cpu), false));
+  then("add_offsets", add_offsets(remove_dead_code(body)));
   tidy();
   then("guard_accesses", expand_atomics(guard_accesses(body, context.top, true)));
   then("expand_portable_math", expand_portable_math(body));

@@ -190,7 +190,7 @@ class Multiplier {
   Block micro_kernel(const Expr& top, int64_t rows, const Expr& left, int64_t vectors,
                      const std::vector<Expr>& excess) const {
     const Expr k = make_var("k", i64);
-    Block start;
+    Block start{make_call(Intrinsic::FreeRegisters, {}, loc_)};
     Block step;
     Block end;
     const std::vector<Expr> b = row_of_b(left, k, vectors, step);

@@ -25,6 +25,7 @@ typedef float f32;
 typedef double f64;
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+#define RARELY(x) __builtin_expect(x, 0)
 #define AT(T, n) (*(T(*)[n])((T*)p + at))
 #define VECTOR_AT(T, V) (((struct __attribute__((packed)) { V lanes; }*)((T*)p + at))->lanes)
 #if defined(__clang__) || __GNUC__ >= 12

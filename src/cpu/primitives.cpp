@@ -16,12 +16,16 @@ constexpr std::string_view kBinary = "@$(@$ a, @$ b)";
 constexpr std::string_view kTernary = "@$(@$ a, @$ b, @$ c)";
 constexpr std::string_view kDecode = "f32$(u32$ x)";
 constexpr std::string_view kEncode = "u32$(f32$ x)";
+constexpr std::string_view kEncodeTwo = "u32$(f32$ a, f32$ b)";
+constexpr std::string_view kEncodeFour = "u32$(f32$ a, f32$ b, f32$ c, f32$ d)";
+constexpr std::string_view kJoinTwo = "u32$(u32$ a, u32$ b)";
 constexpr std::string_view kUnlessNan = "u32$(f32$ x, u32$ code, u32 other)";
 constexpr std::string_view kDot = "@$(@$ sum, u32$ a, u32$ b)";
 constexpr std::string_view kIntegers = "i32 u32 i64 u64";
 
 constexpr std::string_view kPack = "@$(~$ x)";
 constexpr std::string_view kLoad = "~$(const void* p, i64 at)";
+constexpr std::string_view kLoadDecoded = "f32$(const void* p, i64 at)";
 constexpr std::string_view kMaskedLoad = "~$(const void* p, i64 at, i32$ mask)";
 constexpr std::string_view kStore = "void(void* p, i64 at, ~$ x)";
 constexpr std::string_view kMaskedStore = "void(void* p, i64 at, i32$ mask, ~$ x)";
@@ -159,7 +163,12 @@ constexpr Primitive kPrimitives[] = {
      "p = tw_as_f32$(tw_bits_f32$(p) + (tw_bits_f32$(shifted) << 23));\n"
      "return tw_select_f32$(x >= -126, p, tw_greater_f32$(tw_splat_f32$(0), x));"},
 
-    // Dot products.
+    // Dot products. Variants with 32 registers have enough to spare.
+    {"freeregisters", "", Scalar, kAvx512, "void(void)", ""},
+    {"freeregisters", "", Scalar, kAvx2, "void(void)",
+     "__asm__ volatile(\"\" ::: \"xmm0\", \"xmm1\", \"xmm2\", \"xmm3\", \"xmm4\", \"xmm5\", \"xmm6\", \"xmm7\",\n"
+     "                 \"xmm8\", \"xmm9\", \"xmm10\", \"xmm11\", \"xmm12\", \"xmm13\", \"xmm14\", \"xmm15\");"},
+    {"freeregisters", "", Scalar, kAll, "void(void)", ""},
     {"dotbf16", "", Register, Cpu::Avx512Bf16, kDot,
      "__asm__(\"vdpbf16ps %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
     {"doti16", "", Register, Cpu::Avx512Vnni, kDot,
@@ -191,11 +200,11 @@ constexpr Primitive kPrimitives[] = {
     // 8- and 4-bit types saturate. `narrow` adds a float so large that the sum's low bits are the
     // rounded digits, and has put the code's exponent into those bits beforehand.
     {"decode", "bf16", Any, kAll, kDecode, "return tw_as_f32$(x << 16);"},
-    {"encode", "bf16", Any, kAll, kEncode,
-     "u32$ bits = tw_bits_f32$(x);\n"
-     "return tw_unlessnan_f32$(x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF);"},
+    {"nearest", "bf16", Any, kAll, kEncode,
+     "u32$ bits = tw_bits_f32$(x); return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;"},
+    {"encode", "bf16", Any, kAll, kEncode, "return tw_unlessnan_f32$(x, tw_nearest_bf16$(x), 0x7FFF);"},
     {"decode", "f16", Register, kAvx2, kDecode,
-     "u16$ half = tw_pack_u16$(x); return tw_loadhalf_f32$(&half, 0);"},
+     "u16$ half = tw_pack_u16$(x); return tw_loaddecoded_f16$(&half, 0);"},
     {"decode", "f16", Register, kNeon, kDecode,
      "f32$ r; __asm__(\"xtn %0.4h, %1.4s\\n\\tfcvtl %0.4s, %0.4h\" : \"=w\"(r) : \"w\"(x)); return r;"},
     {"decode", "f16", Any, kAll, kDecode,
@@ -260,6 +269,51 @@ constexpr Primitive kPrimitives[] = {
      "code = tw_select_u32$((i32$)bits < 3 << 21, code ^ code, code);\n"
      "return tw_unlessnan_f32$(x, code, 0xFF);"},
 
+    // Two or four vectors narrowed into one. AVX2's packs saturate, and work on each half of a
+    // register apart, which `inorder` makes up for. NaNs are rare enough to get a branch.
+    {"squeeze", "u16", Register, kAvx2, kJoinTwo,
+     "__asm__(\"vpackusdw %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+    {"squeeze", "i16", Register, kAvx2, kJoinTwo,
+     "__asm__(\"vpackssdw %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+    {"squeeze", "u8", Register, kAvx2, kJoinTwo,
+     "__asm__(\"vpackuswb %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+    {"squeeze", "i8", Register, kAvx2, kJoinTwo,
+     "__asm__(\"vpacksswb %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+    {"inorder", "u16", Register, kAvx2, "u32$(u32$ x)", "return SHUFFLE(u32$, x, x, 0, 1, 4, 5, 2, 3, 6, 7);"},
+    {"inorder", "u8", Register, kAvx2, "u32$(u32$ x)", "return SHUFFLE(u32$, x, x, 0, 4, 1, 5, 2, 6, 3, 7);"},
+    {"join", "u16", Register, kAvx2, kJoinTwo, "return tw_inorder_u16$(tw_squeeze_u16$(a & 0xFFFF, b & 0xFFFF));"},
+    {"join", "u8", Register, kAvx2, "u32$(u32$ a, u32$ b, u32$ c, u32$ d)",
+     "return tw_inorder_u8$(tw_squeeze_u8$(tw_squeeze_u16$(a & 255, b & 255), tw_squeeze_u16$(c & 255, d & 255)));"},
+    {"unordered", "", Register, kAvx2, "i32$(f32$ a, f32$ b)",
+     "i32$ r; __asm__(\"vcmpunordps %2, %1, %0\" : \"=x\"(r) : \"x\"(a), \"x\"(b)); return r;"},
+    {"encodeall", "bf16", Register, kAvx2, kEncodeTwo,
+     "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b)))) return tw_encodeslowly_@$(a, b);\n"
+     "return tw_inorder_u16$(tw_squeeze_u16$(tw_nearest_@$(a), tw_nearest_@$(b)));"},
+    {"encodeall", "f16", Register, kAvx2, kEncodeTwo,
+     "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b)))) return tw_encodeslowly_@$(a, b);\n"
+     "__asm__(\"vcvtps2ph $$0, %0, %x0\\n\\tvcvtps2ph $$0, %1, %x1\\n\\tvinsertf128 $$1, %x1, %0, %0\" : \"+x\"(a), \"+x\"(b));\n"
+     "return (u32$)a;"},
+    {"encodeall", "e4m3", Register, kAvx2, kEncodeFour,
+     "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b) | tw_unordered_f32$(c, d)))) return tw_encodeslowly_@$(a, b, c, d);\n"
+     "u32$ codes = tw_squeeze_u8$(tw_magnitudes_@$(a, b), tw_magnitudes_@$(c, d));\n"
+     "u32$ signs = tw_squeeze_i8$(tw_squeeze_i16$((u32$)a, (u32$)b), tw_squeeze_i16$((u32$)c, (u32$)d));\n"
+     "__asm__(\"vpminub %2, %1, %0\" : \"=x\"(codes) : \"x\"(codes), \"xm\"(tw_splat_u32$(0x7E7E7E7E)));\n"
+     "return tw_inorder_u8$(codes | (signs & 0x80808080));"},
+    {"encodeall", "", Register, kAvx2, kEncodeFour, "return tw_encodeslowly_@$(a, b, c, d);"},
+    // As in `narrow`, the sum has the digits in its low half, and the exponent in its high one.
+    // Weighing the two gives 16 times the code, plus a constant.
+    {"weighed", "e4m3", Register, kAvx2, kEncode,
+     "f32$ power = tw_greater_f32$((f32$)((u32$)x & 0x7F800000), tw_splat_f32$(0x1p-6f));\n"
+     "u32$ r = (u32$)tw_fma_f32$(power, tw_splat_f32$(0x1p20f), tw_abs_f32$(x));\n"
+     "__asm__(\"vpmaddwd %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(tw_splat_u32$(0x10010)));\n"
+     "return r;"},
+    {"magnitudes", "e4m3", Register, kAvx2, kEncodeTwo,
+     "return (tw_squeeze_u16$(tw_weighed_@$(a), tw_weighed_@$(b)) >> 4) - 141 * 0x80008;"},
+    {"encodeslowly", "f16 bf16", Register, kAvx2, kEncodeTwo,
+     "return tw_join_u16$(tw_encode_@$(a), tw_encode_@$(b));"},
+    {"encodeslowly", "", Register, kAvx2, kEncodeFour,
+     "return tw_join_u8$(tw_encode_@$(a), tw_encode_@$(b), tw_encode_@$(c), tw_encode_@$(d));"},
+
     // Memory. Two threads may store to the halves of one byte. Whole vectors avoid `memcpy`, by
     // which gcc 12.2 stores a constant that ends in zeros as if all its lanes were the first.
     {"load", "u4", Scalar, kAll, kLoad, "return ((const u8*)p)[at >> 1] >> (at & 1) * 4 & 15;"},
@@ -284,9 +338,15 @@ constexpr Primitive kPrimitives[] = {
      "__builtin_memcpy((u8*)p + (at >> 1), &bytes, # / 2);"},
     {"load", "", Scalar, kAll, kLoad, "return ((const @*)p)[at];"},
     {"store", "", Scalar, kAll, kStore, "((@*)p)[at] = x;"},
-    {"loadhalf", "", Register, kAvx2, kLoad,
+    {"loaddecoded", "f16", Register, kAvx2, kLoadDecoded,
      "f32$ r; __asm__(\"vcvtph2ps %1, %0\" : \"=v\"(r) : \"m\"(AT(u16, #))); return r;"},
-    {"loadhalf", "", Any, kAll, kLoad, "return tw_decode_f16$(tw_load_u16$(p, at));"},
+    {"loaddecoded", "bf16x8", Vector, kAvx2, kLoadDecoded,
+     "u32$ bytes = {0, 1, 2, 3, 4, 5, 6, 7};\n"
+     "f32$ r;\n"
+     "__asm__(\"vbroadcasti128 %1, %0\" : \"=x\"(r) : \"m\"(AT(u16, #)));\n"
+     "__asm__(\"vpshufb %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(bytes * 0x02020000 + 0x01008080));\n"
+     "return r;"},
+    {"loaddecoded", "", Any, kAll, kLoadDecoded, "return tw_decode_@$(tw_load_u16$(p, at));"},
     {"load", "u8", Register, kAvx2, kLoad,
      "u32$ r; __asm__(\"vpmovzxbd %1, %0\" : \"=v\"(r) : \"m\"(AT(u8, #))); return r;"},
     {"load", "u16", Register, kAvx2, kLoad,
@@ -300,9 +360,9 @@ constexpr Primitive kPrimitives[] = {
      "u16$ r; __asm__(\"vpmovdw %1, %0\" : \"=v\"(r) : \"v\"(x)); return r;"},
     {"pack", "u8x8", Vector, kAvx2, kPack,
      "u32$ bytes = tw_splat_u32$(0x0C080400), halves = {0, 4};\n"
-     "u8$ r;\n"
+     "u64 r __attribute__((vector_size(16)));\n"
      "__asm__(\"vpshufb %2, %1, %t0\\n\\tvpermd %t0, %3, %t0\" : \"=&x\"(r) : \"x\"(x), \"x\"(bytes), \"x\"(halves));\n"
-     "return r;"},
+     "return (u8$)r[0];"},
     {"pack", "u16x8", Vector, kAvx2, kPack,
      "u32$ halves = {0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908};\n"
      "u16$ r;\n"

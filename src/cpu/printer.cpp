@@ -148,6 +148,7 @@ class KernelPrinter {
             format("if (!({})) return {};", values_(s.args[0]), add_failure(false, loc, s.text)));
       case Intrinsic::Prefetch:
         return line(format("{}({});", prelude_.use("prefetch" + s.text, u64), values_(s.args[0])));
+      case Intrinsic::FreeRegisters: return line(prelude_.use("freeregisters", f32) + "();");
       case Intrinsic::StreamStore: return line(values_.stream(s.args[0], s.args[1]) + ";");
       case Intrinsic::Print: return print_values(s);
       case Intrinsic::Await:

@@ -127,12 +127,13 @@ Block unpack(const Block& body) {
   return rewrite(body, [&](const Stmt& stmt) { return Block{unpacker(stmt)}; });
 }
 
-Block hold_decoded(const Block& body) {
-  constexpr int64_t kMostElements = 4096;
+Block hold_decoded(const Block& body, Cpu cpu) {
+  // AVX-512 narrows so cheaply that staying in the first cache counts for more.
+  const int64_t most_elements = cpu.has(Cpu::Avx512) ? 4096 : 16384;
   Block result = body;
   for (const Buffer& tile : storages(body)) {
     if (tile->scope == Scope::Global || !tile->type.is_float() || tile->type.bits >= 32 ||
-        tile->elements() > kMostElements)
+        tile->elements() > most_elements)
       continue;
     BufferNode node = *tile;
     node.type = f32;

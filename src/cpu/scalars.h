@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/walk.h"
+#include "target/cpu.h"
 
 namespace tilewright::cpu {
 
@@ -9,7 +10,7 @@ namespace tilewright::cpu {
 Block unpack(const Block& body);
 
 /// A small tile of narrow floats that are only read as `f32` holds those instead.
-Block hold_decoded(const Block& body);
+Block hold_decoded(const Block& body, Cpu cpu);
 
 /// An atomic on a block's own memory becomes a load and a store, and one on a tensor a loop around
 /// `CompareSwap`. Accesses must have their guards.

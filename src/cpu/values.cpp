@@ -1,5 +1,6 @@
 #include "cpu/values.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <sstream>
@@ -16,8 +17,7 @@ constexpr std::string_view kReserved =
     "enum extern false float for goto if inline int linux long nullptr printf fflush register "
     "restrict return short signed sizeof static static_assert struct switch thread_local true "
     "typedef typeof typeof_unqual union unix unsigned void volatile while INLINE OUTLINE AT "
-    "VECTOR_AT SHUFFLE "
-    "address_zero";
+    "VECTOR_AT SHUFFLE RARELY address_zero";
 
 bool is_vector(Type type) { return type.lanes > 1; }
 bool is_narrow_float(Type type) { return type.is_float() && type.bits < 32; }
@@ -195,7 +195,24 @@ std::string Values::stored(const Expr& value) {
   return type.bits < 32 && type.is_signed_integer() ? as(bits_of(type), text) : text;
 }
 
+/// The elements' bits go as one vector of `u32`.
+std::string Values::store_whole(const char* verb, const Expr& address, const Expr& concat) {
+  const Type type = concat->args[0].type();
+  const bool encodes = type.is_float() && std::ranges::all_of(concat->args, [](const Expr& e) {
+                         return e->op == Op::Cast && e->args[0].type().scalar() == f32;
+                       });
+  std::string pieces;
+  for (const Expr& piece : concat->args)
+    pieces += (pieces.empty() ? "" : ", ") + (encodes ? (*this)(piece->args[0]) : stored(piece));
+  const std::string bits = format(
+      "{}({})", encodes ? prelude_.use("encodeall", type) : prelude_.use("join", bits_of(type)),
+      pieces);
+  return format("{}(&{}, 0, {})", prelude_.use(verb, u32.with_lanes(type.lanes)), element(address),
+                bits);
+}
+
 std::string Values::store(const Expr& address, const Expr& value) {
+  if (value->op == Op::Concat) return store_whole("store", address, value);
   const Type type = value.type();
   if (!is_vector(address->buffer->type) && (is_vector(type) || type.bits < 8))
     return in_lanes("store", "scatter", address, stored(value));
@@ -204,6 +221,7 @@ std::string Values::store(const Expr& address, const Expr& value) {
 }
 
 std::string Values::stream(const Expr& address, const Expr& value) {
+  if (value->op == Op::Concat) return store_whole("stream", address, value);
   return in_lanes("stream", "", address, stored(value));
 }
 
@@ -290,9 +308,9 @@ std::string Values::operator()(const Expr& e) {
     }
     case Op::Cast: {
       const Expr& x = e->args[0];
-      if (x->op == Op::Load && x->args.size() == 1 && x->buffer->type == f16 &&
-          type.scalar() == f32)
-        return format("{}({})", prelude_.use("loadhalf", type), place(x));
+      if (x->op == Op::Load && x->args.size() == 1 && is_narrow_float(x.type()) &&
+          !is_vector(x->buffer->type) && x.type().bits == 16 && type.scalar() == f32)
+        return format("{}({})", prelude_.use("loaddecoded", x.type()), place(x));
       return convert(x.type(), type, first());
     }
     case Op::Reinterpret: return from_bits(type, to_bits(e->args[0].type(), first()));

@@ -42,6 +42,7 @@ class Values {
   std::string in_lanes(const char* verb, const char* scattered, const Expr& access,
                        const std::string& stored);
   std::string stored(const Expr& value);
+  std::string store_whole(const char* verb, const Expr& address, const Expr& concat);
   std::string load(const Expr& e);
   std::string on_integers(const Expr& e);
   std::string on_floats(const Expr& e);

@@ -275,9 +275,8 @@ Block flatten_accesses(const Block& body) {
 
 Block vectorize(const Block& body, const Place& start, Cpu cpu, Aliasing aliasing) {
   if (cpu.lanes() == 1) return unroll_short_loops(use_up_facts(body, start));
-  return unroll_short_loops(
-      Vectorizer(cpu, aliasing)
-          .run(simplify(name_loads_in_indices(name_extents(body)), start), start));
+  const Block named = simplify(name_loads_in_indices(name_extents(body)), start);
+  return unroll_short_loops(interleave_trips(Vectorizer(cpu, aliasing).run(named, start), cpu));
 }
 
 }  // namespace tilewright::cpu

@@ -22,9 +22,21 @@ Expr shuffle(const Expr& a, const Expr& b, FunctionRef<int(int)> place);
 /// `a` and `b` have one type.
 inline Expr operate(Op op, const Expr& a, const Expr& b) { return make_expr(op, a.type(), {a, b}); }
 
+/// A store that folds a term into what is there, by an operation whose order does not matter much.
+struct Accumulation {
+  Op op;
+  size_t operand;  ///< Of the stored value: which is the old one.
+};
+
+std::optional<Accumulation> as_accumulation(const Store& store);
+
 /// The first trips of `loop`, `lanes` at a time, as far as they fill whole vectors. Nothing if they
 /// could tell, or if the body has what vectors cannot do.
 std::optional<Block> widen(const For& loop, int lanes, const Place& place, const Loc& loc);
+
+/// Has a short loop of vectors do four trips at once, if it accumulates or stores narrow elements.
+/// A total then waits for one operation in four, and a store is of a whole register.
+Block interleave_trips(const Block& body, Cpu cpu);
 
 /// Of each nest, widens the loop with which it is estimated to run fastest.
 Block vectorize(const Block& body, const Place& start, Cpu cpu, Aliasing aliasing);

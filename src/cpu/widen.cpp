@@ -12,25 +12,6 @@ constexpr int64_t kMostVectorsInArray = 256;
 
 bool is_vector(const Expr& e) { return e.type().lanes > 1; }
 
-/// A store that folds a term into what is there, by an operation whose order does not matter much.
-struct Accumulation {
-  Op op;
-  size_t operand;  ///< Of the stored value: which is the old one.
-};
-
-std::optional<Accumulation> as_accumulation(const Store& store) {
-  const Expr& value = store.value;
-  const Expr old = load_of(store.target);
-  if (value->op == Op::Fma)
-    return same(value->args[2], old) ? std::optional(Accumulation{Op::Add, 2}) : std::nullopt;
-  for (const Op op : {Op::Add, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor}) {
-    for (size_t i = 0; value->op == op && i < 2; ++i) {
-      if (same(value->args[i], old)) return Accumulation{op, i};
-    }
-  }
-  return std::nullopt;
-}
-
 /// What a loop does to the buffers that outlive a trip.
 class Dependences {
  public:
@@ -321,6 +302,19 @@ class Widener {
 };
 
 }  // namespace
+
+std::optional<Accumulation> as_accumulation(const Store& store) {
+  const Expr& value = store.value;
+  const Expr old = load_of(store.target);
+  if (value->op == Op::Fma)
+    return same(value->args[2], old) ? std::optional(Accumulation{Op::Add, 2}) : std::nullopt;
+  for (const Op op : {Op::Add, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor}) {
+    for (size_t i = 0; value->op == op && i < 2; ++i) {
+      if (same(value->args[i], old)) return Accumulation{op, i};
+    }
+  }
+  return std::nullopt;
+}
 
 Expr shuffle(const Expr& a, const Expr& b, FunctionRef<int(int)> place) {
   std::vector<Expr> args{a, b};

@@ -115,6 +115,7 @@ class CallPrinter {
       case Intrinsic::GemmWait:
       case Intrinsic::CompareSwap:
       case Intrinsic::Await:
+      case Intrinsic::FreeRegisters:
       case Intrinsic::StreamStore:
       case Intrinsic::Transpose:
       case Intrinsic::Multiply: break;

@@ -84,6 +84,7 @@ enum class Op : uint8_t {
   FirstLane,
   AnyLane,  ///< Of booleans.
   Shuffle,  ///< Two vectors, then for each lane a constant: its place in both together.
+  Concat,   ///< Vectors of narrow elements that together fill a register. It is only ever stored.
   /// The first operand, plus the products of the elements that the other two hold in each 32 bits.
   DotBf16,
   DotI16,

@@ -23,7 +23,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {"erf"},        {"pow"},       {"floor"},     {"ceil"},         {"trunc"},      {"round"},
     {"copysign"},   {"ieee_div"},  {"ieee_sqrt"}, {"fast_exp2"},    {"fast_log2"},  {"fast_rcp"},
     {"fast_rsqrt"}, {"fast_sqrt"}, {"splat"},     {"lane_numbers"}, {"first_lane"}, {"any_lane"},
-    {"shuffle"},    {"dot_bf16"},  {"dot_i16"},   {"dot_i8"},       {"dot_u8_i8"},
+    {"shuffle"},    {"concat"},    {"dot_bf16"},  {"dot_i16"},      {"dot_i8"},     {"dot_u8_i8"},
 });
 static_assert(kSpellings.size() == static_cast<size_t>(Op::DotU8I8) + 1);
 

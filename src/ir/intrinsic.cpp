@@ -74,6 +74,7 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
 
     {"compare_swap", "avv"},
     {"await", "v"},
+    {"free_registers", ""},
     {"stream_store", "wv"},
     {"transpose", "wcrc"},
     {"multiply", "urrccccccv"},

@@ -89,6 +89,9 @@ enum class Intrinsic : uint8_t {
   // What lowering for a CPU adds.
   CompareSwap,  ///< @element, expected, desired -> the old bits. It is atomic.
   Await,        ///< condition. Other roles run until it holds.
+  /// Has the C compiler keep no value in a vector register across this point. It would rather spill
+  /// the sums of a micro-kernel than the constants of the loops around it.
+  FreeRegisters,
   /// @global, vector. An aligned store that goes past the caches.
   StreamStore,
   /// @to, #its row's length, @from, #its row's length. A square of as many rows as a vector has

@@ -156,6 +156,7 @@ void Translator::run(const Call& call) {
     case GemmWait:
     case CompareSwap:
     case Await:
+    case FreeRegisters:
     case StreamStore:
     case Transpose:
     case Multiply:

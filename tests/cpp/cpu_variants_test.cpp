@@ -98,6 +98,26 @@ TEST_P(CpuVariant, ConvertsEveryCodeAndEveryTieAsAGpuDoes) {
   }
 }
 
+TEST_P(CpuVariant, KeepsNeighboursOfANanRight) {
+  constexpr int kSpacing = 67;  // So that the NaNs visit every lane of four vectors.
+  std::mt19937 random;
+  std::vector<uint64_t> floats(kSpacing * 32);
+  for (size_t i = 0; i < floats.size(); ++i)
+    floats[i] = i % kSpacing == 0 ? random() | 0x7F800001 : random() & 0xBFFFFFFF;
+  for (const Type type : {f16, bf16, e4m3, e5m2}) expect_casts(f32, type, floats);
+}
+
+TEST_P(CpuVariant, DropsTheHighBitsOfIntegers) {
+  std::mt19937 random;
+  std::vector<uint64_t> words(1000);
+  std::ranges::generate(words, std::ref(random));
+  for (const Type type : {i8, u8, i16, u16}) {
+    const Bits results = map(i32, type, words, [&](const Expr& x) { return cast(type, x); });
+    for (int64_t i = 0; i < std::ssize(words); ++i)
+      ASSERT_EQ(results.at(i), words[i] % (1U << type.bits)) << type.name() << ", element " << i;
+  }
+}
+
 TEST_P(CpuVariant, RaisesTwoToAPower) {
   std::vector<uint64_t> powers{encode(f32, -INFINITY)};
   for (int i = -12500; i < 12700; i += 7) powers.push_back(encode(f32, i / 100.0));

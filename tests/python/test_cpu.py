@@ -1,6 +1,7 @@
 """What only target `cpu` has: its compiler, its threads, and what it leaves to the simulator."""
 
 import os
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,26 @@ def test_either_compiler(compiler, monkeypatch):
     assert_doubles(doubler())
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the variants are those of x86")
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("variant", ["avx2", "avx512_bf16"])
+def test_either_compiler_takes_the_instructions_for_each_type(compiler, variant, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CC", compiler)
+    names = "int8 int16 int32 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
+    n = T.dynamic("n")
+    for dtype in [getattr(T, name) for name in names.split()]:
+
+        @T.prim_func
+        def mixture(X: T.Tensor((4, n), dtype), Y: T.Tensor((4, n), dtype)):
+            with T.Kernel(1):
+                for row, length in enumerate([4, 8, 16, 4096]):
+                    for i in T.Parallel(length):
+                        x = T.cast(X[row, i], T.float32)
+                        Y[row, i] = T.max(T.sqrt(x), T.round(x)) * x + 1
+
+        assert tilewright.compile(mixture, target=f"cpu:{variant}").target == f"cpu:{variant}"
+
+
 def test_with_no_c_compiler_the_simulator_steps_in(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     kernel = doubler()
@@ -115,6 +136,25 @@ def test_a_result_too_large_for_the_caches(dtype, offset):
     x, y = small(count, dtype=dtype), torch.zeros(count + 2, dtype=dtype)
     doubler(dtype)(x, y[offset : offset + count])
     assert torch.equal(y[offset : offset + count], 2 * x) and y[-1] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("length", [32, 40, 88, 125, 264])
+def test_rows_that_end_within_four_vectors(cpu, dtype, length):
+    x = small(3, length)
+    y, sums = torch.zeros(3, length + 1, dtype=dtype), zeros(3)
+
+    @run(x, y, sums, blocks=3)
+    def _(X, Y, Sums):
+        row, total = T.alloc_fragment(length, T.float32), T.alloc_fragment(1, T.float32)
+        T.copy(X[T.get_block_binding(), :], row)
+        T.reduce_sum(row, total, dim=0)
+        Sums[T.get_block_binding()] = total[0]
+        for i in T.Parallel(length):
+            Y[T.get_block_binding(), i] = row[i] * 2
+
+    assert_equal(sums, x.sum(1))
+    assert_equal(y, torch.nn.functional.pad(2 * x, (0, 1)).to(dtype))
 
 
 def test_an_assertion_names_its_line(cpu):
