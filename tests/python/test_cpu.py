@@ -82,6 +82,7 @@ def test_either_compiler_takes_the_instructions_for_each_type(compiler, variant,
 
 def test_with_no_c_compiler_the_simulator_steps_in(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("TILEWRIGHT_CC", raising=False)
     kernel = doubler()
     [remark] = kernel.remarks
     assert "no C compiler" in remark and "install gcc or clang" in remark
