@@ -23,6 +23,9 @@ CXX_FILES = $(shell find include src python/bindings tests examples benchmarks \
 SANITIZED = test-asan test-tsan test-asan-gcc test-tsan-gcc
 peers = for target in sim cpu; do \
 	TILEWRIGHT_TARGET=$$target $(PYTHON) -m pytest -q -n $(JOBS) tests/peers $(1) || exit; done
+cppcheck = mkdir -p build/cppcheck/$(1) && cppcheck --quiet --std=c++20 --inline-suppr \
+	--enable=warning,performance,portability --error-exitcode=1 -j $(JOBS) \
+	--cppcheck-build-dir=build/cppcheck/$(1) -I include -I src $(1)
 
 .PHONY: run test test-full test-install test-sweeps test-peers test-mutants $(SANITIZED) test-neon \
 	fuzz plant-bugs cppcheck lint format carry setup build module fuzzer
@@ -66,11 +69,10 @@ test-install: setup
 	tools/check-install
 	tools/check-dialect
 
+# In two runs, because cppcheck garbles the configurations of `--force` if a macro has a semicolon.
 cppcheck: setup
-	mkdir -p build/cppcheck
-	cppcheck --quiet --std=c++20 --enable=warning,performance,portability --inline-suppr \
-		--error-exitcode=1 --cppcheck-build-dir=build/cppcheck -j $(JOBS) -I include -I src \
-		'-DNB_TYPE_CASTER(type,name)=type value;' --force src python/bindings
+	$(call cppcheck,src) --force
+	$(call cppcheck,python/bindings) '-DNB_TYPE_CASTER(type,name)=type value;'
 
 lint: build/dev/build.ninja
 	clang-format --dry-run --Werror $(CXX_FILES)

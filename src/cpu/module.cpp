@@ -68,6 +68,7 @@ class Library {
   void load() {
     if (is_loaded_) return;
     const std::lock_guard lock(mutex_);
+    // cppcheck-suppress identicalConditionAfterEarlyExit ; another thread may have loaded it.
     if (is_loaded_) return;
     if (!host_cpu().has(cpu_.variant)) {
       throw ArgumentError(
