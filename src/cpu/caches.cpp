@@ -221,28 +221,32 @@ Stmt map_passes(const Stmt& stmt, FunctionRef<For(const For&)> replace) {
   });
 }
 
+/// The address at which the prefetches of `load` end, if `loop` reads more than a page with it.
+Expr end_of_prefetches(const Expr& load, const For& loop) {
+  const int64_t trips = loop.extent.as_int().value_or(0);
+  const int64_t page = elements_in(kPageBytes, load);
+  if (trips * step_of(load, loop) <= page) return {};
+  const Expr end = cast(i64, substitute(load->args[0], {{loop.var, trips}})) + page;
+  return make_expr(Op::Address, load->buffer->type, {end}, load->buffer);
+}
+
 /// One pass reads a long row, and a later one only stores what is made of it. That one gets to
 /// prefetch what lies behind the row, or memory would take turns at reading and writing.
 Block prefetch_next_rows(const Block& block) {
   Block result;
-  Expr next;  // Where the prefetches of the first pass end.
+  Expr next;
   for (const Stmt& old : block) {
     const std::set<const void*> inner = bound_in({old});
+    const auto is_inner = [&](const Expr& e) { return inner.contains(e.get()); };
     const Expr known = next;
     result.push_back(map_passes(map_blocks(old, prefetch_next_rows), [&](For loop) {
-      const std::vector<Expr> loads = long_runs(loop);
-      const int64_t trips = loop.extent.as_int().value_or(0);
-      for (const Expr& load : loads) {
-        const int64_t page = elements_in(kPageBytes, load);
-        const Expr end = cast(i64, substitute(load->args[0], {{loop.var, trips}})) + page;
-        if (&load == loads.data() && trips * step_of(load, loop) > page &&
-            !any_node(end, [&](const Expr& e) { return inner.contains(e.get()); }))
-          next = make_expr(Op::Address, load->buffer->type, {end}, load->buffer);
+      if (const std::vector<Expr> loads = long_runs(loop); !loads.empty()) {
+        const Expr end = end_of_prefetches(loads.front(), loop);
+        if (end.defined() && !any_node(end, is_inner)) next = end;
+        return loop;
       }
       const auto* store = loop.body.empty() ? nullptr : loop.body.back().as<Store>();
-      if (!known.defined() || !loads.empty() || store == nullptr ||
-          !runs_through(store->target, loop))
-        return loop;
+      if (!known.defined() || store == nullptr || !runs_through(store->target, loop)) return loop;
       const int64_t step = step_of(store->target, loop);
       const Expr start = known->args[0] + cast(i64, loop.var) * step;
       for (int64_t at = 0; at < step; at += elements_in(kLineBytes, known))

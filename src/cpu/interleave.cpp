@@ -87,14 +87,10 @@ class Interleaver {
     return make_expr(e->op, e.type(), std::move(args), e->buffer);
   }
 
-  Expr bind(const std::string& name, const Expr& value, const Loc& loc) {
-    return body_.emplace_back(Let{make_var(name, value.type()), value}, loc).as<Let>()->var;
-  }
-
   void add(const Stmt& old, bool is_last) {
     const Stmt stmt = map_exprs(old, [&](const Expr& e) { return in_trip(e); });
     if (const auto* let = stmt.as<Let>()) {
-      values_[let->var.get()] = bind(let->var->name, let->value, old.loc());
+      values_[let->var.get()] = bind_new(let->var->name, let->value, body_, old.loc());
     } else if (const std::optional<Accumulation> step = accumulation(old)) {
       add_term(*stmt.as<Store>(), *step, is_last, old.loc());
     } else if (is_narrow_store(old)) {
@@ -110,10 +106,10 @@ class Interleaver {
     Expr& part = parts_[store.target->buffer];
     if (part.defined()) {
       args[step.operand] = part;
-      part = bind("part", make_expr(value->op, value.type(), args), loc);
+      part = bind_new("part", make_expr(value->op, value.type(), args), body_, loc);
     } else {
       part = value->op == Op::Fma ? operate(Op::Mul, args[0], args[1]) : args[1 - step.operand];
-      part = bind("part", part, loc);
+      part = bind_new("part", part, body_, loc);
     }
     if (is_last)
       body_.emplace_back(Store{store.target, operate(step.op, value->args[step.operand], part)},
@@ -124,9 +120,10 @@ class Interleaver {
     const Expr& value = store.value;
     if (pieces_.empty()) start_ = store.target;
     // The printer has quicker ways for casts that it sees together.
-    pieces_.push_back(value->op == Op::Cast
-                          ? make_expr(Op::Cast, value.type(), {bind("piece", value->args[0], loc)})
-                          : bind("piece", value, loc));
+    pieces_.push_back(
+        value->op == Op::Cast
+            ? make_expr(Op::Cast, value.type(), {bind_new("piece", value->args[0], body_, loc)})
+            : bind_new("piece", value, body_, loc));
     if (std::ssize(pieces_) * value.type().bits < 32) return;
     const Type type = value.type().with_lanes(cpu_.lanes() * 32 / value.type().bits);
     body_.emplace_back(Store{make_expr(Op::Address, type, start_->args, start_->buffer),

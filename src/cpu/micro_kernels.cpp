@@ -23,12 +23,6 @@ Expr vector_at(Op op, const Expr& address, const Expr& distance, int lanes) {
                    {cast(i64, address->args[0]) + distance}, address->buffer);
 }
 
-Expr bind(const char* name, const Expr& value, Block& block, const Loc& loc) {
-  Expr var = make_var(name, value.type());
-  block.emplace_back(Let{var, value}, loc);
-  return var;
-}
-
 /// Covers `total` by pieces of `size`, and a last one that may be smaller.
 Block in_pieces(const char* name, int64_t total, int64_t size, const Loc& loc,
                 FunctionRef<Block(const Expr& start, int64_t size)> piece) {
@@ -169,7 +163,7 @@ class Multiplier {
     std::vector<Expr> row;
     for (int64_t v = 0; v < vectors; ++v) {
       const Expr distance = left * round_up(words_, lanes_) + k * width_ + v * lanes_;
-      row.push_back(bind("b", vector_at(Op::Load, args_[2], distance, lanes_), block, loc_));
+      row.push_back(bind_new("b", vector_at(Op::Load, args_[2], distance, lanes_), block, loc_));
     }
     return row;
   }
@@ -196,7 +190,7 @@ class Multiplier {
     const std::vector<Expr> b = row_of_b(left, k, vectors, step);
     for (int64_t row = 0; row < rows; ++row) {
       const Expr word = vector_at(Op::Load, args_[1], (top + row) * args_[7] + k * args_[8], 1);
-      const Expr a = bind("a", splat(word, lanes_), step, loc_);
+      const Expr a = bind_new("a", splat(word, lanes_), step, loc_);
       for (int64_t v = 0; v < vectors; ++v) {
         const Expr distance = (top + row) * args_[6] + left + v * lanes_;
         Expr old = vector_at(Op::Load, args_[0], distance, lanes_);
@@ -230,15 +224,15 @@ Block transpose(const Call& call, Cpu cpu, const Loc& loc) {
   std::vector<Expr> rows;
   for (int i = 0; i < lanes; ++i)
     rows.push_back(
-        bind("row", vector_at(Op::Load, call.args[2], i * call.args[3], lanes), block, loc));
+        bind_new("row", vector_at(Op::Load, call.args[2], i * call.args[3], lanes), block, loc));
   for (int bit = 1; bit < lanes; bit *= 2) {
     for (int i = 0; i < lanes; ++i) {
       if ((i & bit) != 0) continue;
       const Expr upper = rows[i];
       const Expr lower = rows[i + bit];
       const auto first = [&](int lane) { return (lane & bit) == 0 ? lane : lanes + lane - bit; };
-      rows[i] = bind("row", shuffle(upper, lower, first), block, loc);
-      rows[i + bit] = bind(
+      rows[i] = bind_new("row", shuffle(upper, lower, first), block, loc);
+      rows[i + bit] = bind_new(
           "row", shuffle(upper, lower, [&](int lane) { return first(lane) + bit; }), block, loc);
     }
   }

@@ -22,6 +22,13 @@ Expr shuffle(const Expr& a, const Expr& b, FunctionRef<int(int)> place);
 /// `a` and `b` have one type.
 inline Expr operate(Op op, const Expr& a, const Expr& b) { return make_expr(op, a.type(), {a, b}); }
 
+/// Appends a `Let` of a new variable to `block`, and gives the variable.
+inline Expr bind_new(std::string name, const Expr& value, Block& block, const Loc& loc) {
+  Expr var = make_var(std::move(name), value.type());
+  block.emplace_back(Let{var, value}, loc);
+  return var;
+}
+
 /// A store that folds a term into what is there, by an operation whose order does not matter much.
 struct Accumulation {
   Op op;

@@ -192,16 +192,10 @@ class Widener {
 
   // Statements.
 
-  static Expr bind(const char* name, const Expr& value, Block& out, const Loc& loc) {
-    Expr var = make_var(name, value.type());
-    out.emplace_back(Let{var, value}, loc);
-    return var;
-  }
-
   void run(const Let& let, const Expr& mask, Block& out, const Loc& loc) {
     const Expr result = value(let.value, mask);
     if (is_vector(result)) {
-      vars_[let.var.get()] = bind(let.var->name.c_str(), result, out, loc);
+      vars_[let.var.get()] = bind_new(let.var->name, result, out, loc);
     } else {
       vars_.erase(let.var.get());
       out.emplace_back(let, loc);
@@ -261,8 +255,9 @@ class Widener {
 
     Expr rest = contents(totals);
     for (int half = lanes_ / 2; half > 0; half /= 2)
-      rest = bind("folded", operate(op, rest, shuffle(rest, rest, [&](int i) { return i ^ half; })),
-                  after, loc);
+      rest = bind_new("folded",
+                      operate(op, rest, shuffle(rest, rest, [&](int i) { return i ^ half; })),
+                      after, loc);
     after.emplace_back(
         Store{store.target, operate(op, old, make_expr(Op::FirstLane, type, {rest}))}, loc);
   }
@@ -274,11 +269,11 @@ class Widener {
       out.emplace_back(If{condition, std::move(then_body), run(branch.else_body, mask)}, loc);
       return;
     }
-    const Expr holds = bind("holds", condition, out, loc);
+    const Expr holds = bind_new("holds", condition, out, loc);
     for (const Block* side : {&branch.then_body, &branch.else_body}) {
       if (side->empty()) continue;
-      const Expr taken =
-          bind("taken", both(mask, side == &branch.then_body ? holds : inverse(holds)), out, loc);
+      const Expr taken = bind_new(
+          "taken", both(mask, side == &branch.then_body ? holds : inverse(holds)), out, loc);
       out.emplace_back(If{any(taken), run(*side, taken)}, loc);
     }
   }
