@@ -200,9 +200,9 @@ constexpr Primitive kPrimitives[] = {
     // 8- and 4-bit types saturate. `narrow` adds a float so large that the sum's low bits are the
     // rounded digits, and has put the code's exponent into those bits beforehand.
     {"decode", "bf16", Any, kAll, kDecode, "return tw_as_f32$(x << 16);"},
-    {"nearest", "bf16", Any, kAll, kEncode,
-     "u32$ bits = tw_bits_f32$(x); return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;"},
-    {"encode", "bf16", Any, kAll, kEncode, "return tw_unlessnan_f32$(x, tw_nearest_bf16$(x), 0x7FFF);"},
+    {"encode", "bf16", Any, kAll, kEncode,
+     "u32$ bits = tw_bits_f32$(x);\n"
+     "return tw_unlessnan_f32$(x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF);"},
     {"decode", "f16", Register, kAvx2, kDecode,
      "u16$ half = tw_pack_u16$(x); return tw_loaddecoded_f16$(&half, 0);"},
     {"decode", "f16", Register, kNeon, kDecode,
@@ -270,7 +270,7 @@ constexpr Primitive kPrimitives[] = {
      "return tw_unlessnan_f32$(x, code, 0xFF);"},
 
     // Two or four vectors narrowed into one. AVX2's packs saturate, and work on each half of a
-    // register apart, which `inorder` makes up for. NaNs are rare enough to get a branch.
+    // register apart, which `inorder` makes up for. NaNs and overflows are rare, and get a branch.
     {"squeeze", "u16", Register, kAvx2, kJoinTwo,
      "__asm__(\"vpackusdw %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
     {"squeeze", "i16", Register, kAvx2, kJoinTwo,
@@ -288,27 +288,41 @@ constexpr Primitive kPrimitives[] = {
      "i32$ r; __asm__(\"vcmpunordps %2, %1, %0\" : \"=x\"(r) : \"x\"(a), \"x\"(b)); return r;"},
     {"encodeall", "bf16", Register, kAvx2, kEncodeTwo,
      "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b)))) return tw_encodeslowly_@$(a, b);\n"
-     "return tw_inorder_u16$(tw_squeeze_u16$(tw_nearest_@$(a), tw_nearest_@$(b)));"},
+     "u32$ order = {0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A}, low, high;\n"
+     "order = SHUFFLE(u32$, order, order, 0, 1, 2, 3, 0, 1, 2, 3);\n"
+     "__asm__(\"vpshufb %2, %0, %0\\n\\tvpshufb %2, %1, %1\" : \"+&x\"(a), \"+x\"(b) : \"xm\"(order));\n"
+     "low = SHUFFLE(u32$, (u32$)a, (u32$)b, 0, 1, 8, 9, 4, 5, 12, 13);\n"
+     "high = SHUFFLE(u32$, (u32$)a, (u32$)b, 2, 3, 10, 11, 6, 7, 14, 15);\n"
+     "u32$ even = (high ^ -1) & tw_pattern_u32$(0x10001);\n"
+     "__asm__(\"vpsubusw %2, %1, %0\\n\\tvpsrlw $$15, %0, %0\" : \"=x\"(low) : \"x\"(low), \"x\"(even));\n"
+     "return tw_inorder_u16$(high + low);"},
     {"encodeall", "f16", Register, kAvx2, kEncodeTwo,
      "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b)))) return tw_encodeslowly_@$(a, b);\n"
      "__asm__(\"vcvtps2ph $$0, %0, %x0\\n\\tvcvtps2ph $$0, %1, %x1\\n\\tvinsertf128 $$1, %x1, %0, %0\" : \"+x\"(a), \"+x\"(b));\n"
      "return (u32$)a;"},
     {"encodeall", "e4m3", Register, kAvx2, kEncodeFour,
-     "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b) | tw_unordered_f32$(c, d)))) return tw_encodeslowly_@$(a, b, c, d);\n"
-     "u32$ codes = tw_squeeze_u8$(tw_magnitudes_@$(a, b), tw_magnitudes_@$(c, d));\n"
+     "u32$ codes = tw_squeeze_u8$(tw_magnitudes_@$(a, b), tw_magnitudes_@$(c, d)), next;\n"
      "u32$ signs = tw_squeeze_i8$(tw_squeeze_i16$((u32$)a, (u32$)b), tw_squeeze_i16$((u32$)c, (u32$)d));\n"
-     "__asm__(\"vpminub %2, %1, %0\" : \"=x\"(codes) : \"x\"(codes), \"xm\"(tw_splat_u32$(0x7E7E7E7E)));\n"
-     "return tw_inorder_u8$(codes | (signs & 0x80808080));"},
+     "u32 too_large;\n"
+     "__asm__(\"vpaddusb %3, %2, %1\\n\\tvpmovmskb %1, %0\" : \"=r\"(too_large), \"=x\"(next) : \"x\"(codes), \"xm\"(tw_pattern_u32$(0x01010101)));\n"
+     "if (RARELY(too_large)) return tw_encodeslowly_@$(a, b, c, d);\n"
+     "return tw_inorder_u8$(codes | (signs & tw_pattern_u32$(0x80808080)));"},
     {"encodeall", "", Register, kAvx2, kEncodeFour, "return tw_encodeslowly_@$(a, b, c, d);"},
     // As in `narrow`, the sum has the digits in its low half, and the exponent in its high one.
-    // Weighing the two gives 16 times the code, plus a constant.
+    // Weighing the two gives 16 times the code, since the low half of `power` undoes the bias. That
+    // also makes it a NaN for an infinity or a NaN, which a fused operation prefers to the addend's
+    // (Intel's manual, "FMA Numeric Behavior"), and which weighs too much for a code.
     {"weighed", "e4m3", Register, kAvx2, kEncode,
-     "f32$ power = tw_greater_f32$((f32$)((u32$)x & 0x7F800000), tw_splat_f32$(0x1p-6f));\n"
-     "u32$ r = (u32$)tw_fma_f32$(power, tw_splat_f32$(0x1p20f), tw_abs_f32$(x));\n"
-     "__asm__(\"vpmaddwd %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(tw_splat_u32$(0x10010)));\n"
+     "u32$ power = (u32$)x & tw_pattern_u32$(0x7F800000), least = tw_pattern_u32$(121 << 23 | (u16)(-141 * 8));\n"
+     "__asm__(\"vpmaxuw %2, %1, %0\" : \"=x\"(power) : \"x\"(power), \"xm\"(least));\n"
+     "u32$ r = (u32$)tw_fma_f32$((f32$)power, tw_splat_f32$(0x1p20f), (f32$)((u32$)x & tw_pattern_u32$(0x7FFFFFFF)));\n"
+     "__asm__(\"vpmaddwd %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(tw_pattern_u32$(0x10010)));\n"
      "return r;"},
     {"magnitudes", "e4m3", Register, kAvx2, kEncodeTwo,
-     "return (tw_squeeze_u16$(tw_weighed_@$(a), tw_weighed_@$(b)) >> 4) - 141 * 0x80008;"},
+     "return tw_squeeze_u16$(tw_weighed_@$(a), tw_weighed_@$(b)) >> 4;"},
+    // A constant that is loaded. If gcc 12 knew it for an integer, it would build it at each use.
+    {"pattern", "", Register, kAvx2, "u32$(u32 bits)",
+     "f32$ r = tw_splat_f32$(tw_as_f32(bits)); __asm__(\"\" : \"+x\"(r)); return (u32$)r;"},
     {"encodeslowly", "f16 bf16", Register, kAvx2, kEncodeTwo,
      "return tw_join_u16$(tw_encode_@$(a), tw_encode_@$(b));"},
     {"encodeslowly", "", Register, kAvx2, kEncodeFour,

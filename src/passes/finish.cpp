@@ -30,7 +30,9 @@ Expr cheaper_division(const Expr& e, const Facts& facts) {
   };
   if (is_power_of_two(e->args[1].as_int().value_or(0)) || !std::ranges::all_of(e->args, is_natural))
     return e;
-  return make_expr(e->op == Op::FloorDiv ? Op::TruncDiv : Op::TruncMod, e.type(), e->args);
+  const Type natural{Type::UInt, e.type().bits, e.type().lanes};
+  return cast(e.type(), make_expr(e->op == Op::FloorDiv ? Op::TruncDiv : Op::TruncMod, natural,
+                                  {cast(natural, e->args[0]), cast(natural, e->args[1])}));
 }
 
 /// `f32` holds every integer up to 2^24, and of the narrow floats only two reach that far.

@@ -11,7 +11,7 @@ namespace tilewright {
 /// of one costs tens of milliseconds to compile.
 Block choose_unrolling(const Block& body);
 
-/// Uses the hardware's truncating division, and converts integers to narrow floats by way of `f32`,
+/// Uses unsigned division, and converts integers to narrow floats by way of `f32`,
 /// where these are known to agree. Drops the assumptions.
 Block use_up_facts(const Block& body, const Place& start);
 
