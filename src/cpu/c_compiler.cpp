@@ -115,7 +115,7 @@ std::optional<std::string> find_c_compiler(Cpu cpu) {
     throw CompileError(
         Loc::unknown(),
         format("`cpu:{}` needs {}, and is code that this processor cannot run", cpu.name(), cross))
-        .hint(format("compile for `cpu`, which here means `cpu:{}`", host_cpu().name()));
+        .hint(format("compile for `cpu`, which here means `cpu:{}`", quickest_cpu().name()));
   }
   for (const char* name : {"cc", "gcc", "clang"}) {
     if (std::optional<std::string> path = find_program(name)) return path;

@@ -74,7 +74,7 @@ class Library {
       throw ArgumentError(
           loc_, format("this kernel was compiled for `cpu:{}`, which this processor cannot run",
                        cpu_.name()))
-          .hint(format("compile it for `cpu`, which here means `cpu:{}`", host_cpu().name()));
+          .hint(format("compile it for `cpu`, which here means `cpu:{}`", quickest_cpu().name()));
     }
     const TemporaryFolder folder;
     void* handle = dlopen(folder.write("kernel.so", binary_).c_str(), RTLD_NOW | RTLD_LOCAL);

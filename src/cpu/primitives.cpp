@@ -269,21 +269,27 @@ constexpr Primitive kPrimitives[] = {
      "code = tw_select_u32$((i32$)bits < 3 << 21, code ^ code, code);\n"
      "return tw_unlessnan_f32$(x, code, 0xFF);"},
 
-    // Two or four vectors narrowed into one. AVX2's packs saturate, and work on each half of a
-    // register apart, which `inorder` makes up for. NaNs and overflows are rare, and get a branch.
+    // Two or four vectors narrowed into one. The packs saturate, and work on each 128 bits apart,
+    // which `inorder` makes up for. NaNs and overflows are rare, and get a branch.
     {"squeeze", "u16", Register, kAvx2, kJoinTwo,
-     "__asm__(\"vpackusdw %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+     "__asm__(\"vpackusdw %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"squeeze", "i16", Register, kAvx2, kJoinTwo,
-     "__asm__(\"vpackssdw %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+     "__asm__(\"vpackssdw %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"squeeze", "u8", Register, kAvx2, kJoinTwo,
-     "__asm__(\"vpackuswb %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+     "__asm__(\"vpackuswb %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"squeeze", "i8", Register, kAvx2, kJoinTwo,
-     "__asm__(\"vpacksswb %2, %1, %0\" : \"=x\"(a) : \"x\"(a), \"x\"(b)); return a;"},
+     "__asm__(\"vpacksswb %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"inorder", "u16", Register, kAvx2, "u32$(u32$ x)", "return SHUFFLE(u32$, x, x, 0, 1, 4, 5, 2, 3, 6, 7);"},
+    {"inorder", "u8x16", Register, kAvx512, "u32$(u32$ x)",
+     "return SHUFFLE(u32$, x, x, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);"},
     {"inorder", "u8", Register, kAvx2, "u32$(u32$ x)", "return SHUFFLE(u32$, x, x, 0, 4, 1, 5, 2, 6, 3, 7);"},
     {"join", "u16", Register, kAvx2, kJoinTwo, "return tw_inorder_u16$(tw_squeeze_u16$(a & 0xFFFF, b & 0xFFFF));"},
     {"join", "u8", Register, kAvx2, "u32$(u32$ a, u32$ b, u32$ c, u32$ d)",
      "return tw_inorder_u8$(tw_squeeze_u8$(tw_squeeze_u16$(a & 255, b & 255), tw_squeeze_u16$(c & 255, d & 255)));"},
+    {"topbits", "u8x16", Register, kAvx512, "u64(u32$ x)",
+     "u64 r; __asm__(\"vpmovb2m %1, %0\" : \"=k\"(r) : \"v\"(x)); return r;"},
+    {"topbits", "u8", Register, kAvx2, "u32(u32$ x)",
+     "u32 r; __asm__(\"vpmovmskb %1, %0\" : \"=r\"(r) : \"x\"(x)); return r;"},
     {"unordered", "", Register, kAvx2, "i32$(f32$ a, f32$ b)",
      "i32$ r; __asm__(\"vcmpunordps %2, %1, %0\" : \"=x\"(r) : \"x\"(a), \"x\"(b)); return r;"},
     {"encodeall", "bf16", Register, kAvx2, kEncodeTwo,
@@ -303,9 +309,8 @@ constexpr Primitive kPrimitives[] = {
     {"encodeall", "e4m3", Register, kAvx2, kEncodeFour,
      "u32$ codes = tw_squeeze_u8$(tw_magnitudes_@$(a, b), tw_magnitudes_@$(c, d)), next;\n"
      "u32$ signs = tw_squeeze_i8$(tw_squeeze_i16$((u32$)a, (u32$)b), tw_squeeze_i16$((u32$)c, (u32$)d));\n"
-     "u32 too_large;\n"
-     "__asm__(\"vpaddusb %3, %2, %1\\n\\tvpmovmskb %1, %0\" : \"=r\"(too_large), \"=x\"(next) : \"x\"(codes), \"xm\"(tw_pattern_u32$(0x01010101)));\n"
-     "if (RARELY(too_large)) return tw_encodeslowly_@$(a, b, c, d);\n"
+     "__asm__(\"vpaddusb %2, %1, %0\" : \"=v\"(next) : \"v\"(codes), \"vm\"(tw_pattern_u32$(0x01010101)));\n"
+     "if (RARELY(tw_topbits_u8$(next))) return tw_encodeslowly_@$(a, b, c, d);\n"
      "return tw_inorder_u8$(codes | (signs & tw_pattern_u32$(0x80808080)));"},
     {"encodeall", "", Register, kAvx2, kEncodeFour, "return tw_encodeslowly_@$(a, b, c, d);"},
     // As in `narrow`, the sum has the digits in its low half, and the exponent in its high one.
@@ -314,15 +319,15 @@ constexpr Primitive kPrimitives[] = {
     // (Intel's manual, "FMA Numeric Behavior"), and which weighs too much for a code.
     {"weighed", "e4m3", Register, kAvx2, kEncode,
      "u32$ power = (u32$)x & tw_pattern_u32$(0x7F800000), least = tw_pattern_u32$(121 << 23 | (u16)(-141 * 8));\n"
-     "__asm__(\"vpmaxuw %2, %1, %0\" : \"=x\"(power) : \"x\"(power), \"xm\"(least));\n"
+     "__asm__(\"vpmaxuw %2, %1, %0\" : \"=v\"(power) : \"v\"(power), \"vm\"(least));\n"
      "u32$ r = (u32$)tw_fma_f32$((f32$)power, tw_splat_f32$(0x1p20f), (f32$)((u32$)x & tw_pattern_u32$(0x7FFFFFFF)));\n"
-     "__asm__(\"vpmaddwd %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(tw_pattern_u32$(0x10010)));\n"
+     "__asm__(\"vpmaddwd %2, %1, %0\" : \"=v\"(r) : \"v\"(r), \"vm\"(tw_pattern_u32$(0x10010)));\n"
      "return r;"},
     {"magnitudes", "e4m3", Register, kAvx2, kEncodeTwo,
      "return tw_squeeze_u16$(tw_weighed_@$(a), tw_weighed_@$(b)) >> 4;"},
     // A constant that is loaded. If gcc 12 knew it for an integer, it would build it at each use.
     {"pattern", "", Register, kAvx2, "u32$(u32 bits)",
-     "f32$ r = tw_splat_f32$(tw_as_f32(bits)); __asm__(\"\" : \"+x\"(r)); return (u32$)r;"},
+     "f32$ r = tw_splat_f32$(tw_as_f32(bits)); __asm__(\"\" : \"+v\"(r)); return (u32$)r;"},
     {"encodeslowly", "f16 bf16", Register, kAvx2, kEncodeTwo,
      "return tw_join_u16$(tw_encode_@$(a), tw_encode_@$(b));"},
     {"encodeslowly", "", Register, kAvx2, kEncodeFour,

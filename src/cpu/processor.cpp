@@ -55,4 +55,12 @@ Cpu host_cpu() {
   return found;
 }
 
+Cpu quickest_cpu() {
+#if defined(__x86_64__)
+  // Intel's cores multiply `bf16` in pairs at two thirds of the rate of the same values as `f32`.
+  if (host_cpu().variant == Cpu::Avx512Bf16 && __builtin_cpu_is("intel")) return {Cpu::Avx512Vnni};
+#endif
+  return host_cpu();
+}
+
 }  // namespace tilewright::cpu

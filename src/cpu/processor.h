@@ -5,7 +5,9 @@
 
 namespace tilewright::cpu {
 
-/// The best variant that the processor and the operating system both support.
+/// The last variant that the processor and the operating system both support.
 Cpu host_cpu();
+/// The one of those that runs fastest.
+Cpu quickest_cpu();
 
 }  // namespace tilewright::cpu

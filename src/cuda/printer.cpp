@@ -36,11 +36,10 @@ class KernelPrinter {
     }
     const Effects touched = effects(kernel_.body);
     for (const Buffer& tensor : kernel_.tensors) {
-      // With the promise, a load could move above the wait for another kernel or block.
-      const bool is_written = touched.writes.contains(tensor);
-      const bool is_ours = !kernel_.dependent && !(kernel_.cooperative && is_written);
-      add(format("{}{}* {}{}", is_written ? "" : "const ", c_type(tensor->type),
-                 is_ours ? "__restrict__ " : "", values_.declare(tensor)));
+      // With `__restrict__`, an access may move across any barrier or wait.
+      add(format("{}{}* {}{}", touched.writes.contains(tensor) ? "" : "const ",
+                 c_type(tensor->type), kernel_.unchanging.contains(tensor) ? "__restrict__ " : "",
+                 values_.declare(tensor)));
     }
     for (const Expr& scalar : kernel_.scalars)
       add(format("const {} {}", c_type(scalar.type()), values_.declare(scalar)));

@@ -57,8 +57,9 @@ class CompiledKernel::Variants {
   Variant build(GuardSet failed) const {
     if (is_forbidden) {
       throw CompileError(
-          program_.loc, format("`{}` must be compiled{}, and compiling is forbidden", program_.name,
-                               failed != 0 ? " again for unaligned or empty tensors" : ""))
+          program_.loc,
+          format("`{}` must be compiled{}, and compiling is forbidden", program_.name,
+                 failed != 0 ? " again for unaligned, empty or overlapping tensors" : ""))
           .hint("make such a call, or precompile it, before `forbid_compiling`");
     }
     return build_variant(program_, signature_.symbols(), signature_.flags(failed), toolchain_);

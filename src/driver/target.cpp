@@ -26,7 +26,7 @@ Target Target::choose(const std::string& requested) {
   if (name.empty()) name = Device::cuda_count() > 0 ? "cuda" : "cpu";
   if (name == "cuda") return {Cuda, first_gpu()};
   if (name == "sim") return {Simulator};
-  if (name == "cpu") return {Host, {}, cpu::host_cpu()};
+  if (name == "cpu") return {Host, {}, cpu::quickest_cpu()};
 
   std::string gpus;
   for (const int sm : kArchitectures) {

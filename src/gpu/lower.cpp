@@ -164,6 +164,15 @@ void note_kernel(const Launch& kernel, Context& context) {
   context.written = effects(kernel.body).writes;
 }
 
+/// The kernel before a dependent one may still be writing, and an address may lead anywhere.
+std::set<Buffer> unchanging_tensors(const Launch& kernel, const Context& context) {
+  if (kernel.dependent || std::ranges::any_of(context.written, &BufferNode::is_addressed))
+    return {};
+  std::set<Buffer> found(kernel.tensors.begin(), kernel.tensors.end());
+  std::erase_if(found, [&](const Buffer& tensor) { return !context.is_constant(tensor); });
+  return found;
+}
+
 Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
                     const LowerOptions& options) {
   if (!context.by_hand) widen_block(tiled, context);
@@ -186,6 +195,7 @@ Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
   if (options.portable_math) kernel.body = expand_portable_math(kernel.body);
   kernel.body = use_up_facts(choose_unrolling(kernel.body), context.top);
   collect_arguments(kernel);
+  kernel.unchanging = unchanging_tensors(kernel, context);
   note_instructions(kernel.body, context);
   if (options.verify) verify(kernel, "finish");
   if (options.observe) options.observe("finish", kernel);
@@ -204,7 +214,9 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   const std::vector<Guard> wishes = guards(program);
   const Facts of_arguments = facts_of_arguments(program, wishes, options.failed_guards);
   for (size_t i = 0; i < options.failed_guards.size(); ++i) {
-    if (options.failed_guards[i]) context.misaligned.insert(wishes[i].tensor);
+    if (!options.failed_guards[i]) continue;
+    (wishes[i].wish == Guard::Apart ? context.overlapped : context.misaligned)
+        .insert(wishes[i].tensor);
   }
   for (Launch& kernel : lowered.kernels) {
     context.by_hand = sees_geometry(kernel, program.foreign_source);

@@ -34,16 +34,22 @@ std::vector<Guard> guards(const Program& program) {
       want(tensor.strides[i] % per_vector == 0);
     }
     if (tensor.rank() > 1) want(tensor.strides.back() == 1);
-    all.push_back({parameter.tensor, condition});
+    all.push_back({Guard::Layout, parameter.tensor, condition});
+  }
+  for (const Parameter& parameter : program.parameters) {
+    if (parameter.read && !parameter.written) all.push_back({Guard::Apart, parameter.tensor});
   }
   return all;
 }
 
 std::vector<Guard> cpu_guards(const Program& program) {
   std::vector<Guard> all = guards(program);
-  std::erase_if(all, [](const Guard& guard) { return guard.tensor->strides.back().as_int(); });
-  for (Guard& guard : all) guard = {guard.tensor, guard.tensor->strides.back() == 1, 1};
-  all.push_back({nullptr, true});
+  std::erase_if(all, [](const Guard& guard) {
+    return guard.wish == Guard::Apart || guard.tensor->strides.back().as_int();
+  });
+  for (Guard& guard : all)
+    guard = {Guard::Layout, guard.tensor, guard.tensor->strides.back() == 1, 1};
+  all.push_back({Guard::Apart, nullptr});
   return all;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <set>
+
 #include "ir/form.h"
 #include "ir/stmt.h"
 
@@ -33,11 +35,16 @@ struct Requirement {
   Loc loc;
 };
 
-/// What the fast form of a program would like to be true of one tensor argument: that its address
-/// is a multiple of `alignment_bytes`, and that `condition` holds.
+/// What the fast form of a program would like to be true of one tensor argument.
 struct Guard {
-  Buffer tensor;   ///< If null, the wish is that no tensor that is written overlaps another.
-  Expr condition;  ///< On the sizes.
+  enum Wish : uint8_t {
+    Layout,  ///< Its address is a multiple of `alignment_bytes`, and `condition` holds.
+    Apart,   ///< It overlaps no other if either is written. A null tensor stands for all.
+  };
+
+  Wish wish;
+  Buffer tensor;
+  Expr condition = true;  ///< On the sizes.
   int alignment_bytes = 16;
 };
 
@@ -96,6 +103,7 @@ struct Launch {
   std::vector<TensorMap> tensor_maps;
   std::vector<Buffer> tensors;
   std::vector<Expr> scalars;
+  std::set<Buffer> unchanging;  ///< The tensors whose memory nothing writes while it runs.
   std::vector<Placement> shared;
   int64_t shared_bytes = 0;
 };
@@ -122,8 +130,8 @@ struct Program {
   std::string foreign_source;   ///< CUDA C++ that stands before the kernels.
 };
 
-/// One for each tensor parameter that the program touches. The ones that fail at a call select the
-/// variant that runs it.
+/// The layout of each tensor parameter that the program touches, and that those it only reads lie
+/// apart. The guards that fail at a call select the variant that runs it.
 std::vector<Guard> guards(const Program& program);
 /// The same for a CPU: that the elements of a row are neighbours, and last, that tensors lie apart.
 std::vector<Guard> cpu_guards(const Program& program);

@@ -18,6 +18,7 @@ struct Context {
   Expr warp;                     ///< `top.thread / 32`
   int threads = 0;               ///< How many the program asked for. A producer's come after them.
   std::set<Buffer> misaligned;   ///< The tensors that may not start on 16 bytes.
+  std::set<Buffer> overlapped;   ///< The tensors that a store to another may change.
   std::set<Buffer> written;      ///< The storages that this kernel stores to.
   std::set<Buffer> stored_once;  ///< Tensors of which no block touches an element twice.
   bool audits = false;           ///< See `LowerOptions`.
@@ -30,7 +31,8 @@ struct Context {
   bool is_aligned(const Buffer& buffer) const { return !misaligned.contains(storage(buffer)); }
   /// Whether a load from it gives the same value at any time and in any thread.
   bool is_constant(const Buffer& buffer) const {
-    return buffer->scope == Scope::Global && !written.contains(storage(buffer));
+    return buffer->scope == Scope::Global && !written.contains(storage(buffer)) &&
+           !overlapped.contains(storage(buffer));
   }
   void remark(const Loc& loc, std::string message) const {
     const auto repeats = [&](const Remark& r) {

@@ -133,15 +133,12 @@ Signature::Signature(const Program& program, const std::vector<Guard>& wishes)
     checks_.push_back({Formula(requirement.condition, symbols_), requirement});
   }
   for (const Guard& guard : wishes) {
-    if (!guard.tensor) {
-      guards_.push_back({kAllTensors, Formula(guard.condition, symbols_), 0});
-      continue;
-    }
     const auto parameter = std::ranges::find(program.parameters, guard.tensor, &Parameter::tensor);
-    TILE_CHECK(parameter != program.parameters.end());
-    guards_.push_back({static_cast<size_t>(parameter - program.parameters.begin()),
-                       Formula(guard.condition, symbols_),
-                       static_cast<uintptr_t>(guard.alignment_bytes) - 1});
+    TILE_CHECK(!guard.tensor || parameter != program.parameters.end());
+    guards_.push_back(
+        {guard.wish,
+         guard.tensor ? static_cast<size_t>(parameter - program.parameters.begin()) : kAllTensors,
+         Formula(guard.condition, symbols_), static_cast<uintptr_t>(guard.alignment_bytes) - 1});
   }
   for (const Launch& kernel : program.kernels) grids_.push_back(to_formulas(kernel.grid, symbols_));
 }
@@ -288,8 +285,10 @@ void Signature::check_layout(const Given& tensor, const SymbolValues& values) co
 }
 
 GuardSet Signature::failed_guards(const Invocation& call) const {
+  const std::pmr::vector<size_t> crowded = overlapping(call);
   const auto holds = [&](const Assumption& guard) {
-    if (guard.parameter == kAllTensors) return lie_apart(call);
+    if (guard.parameter == kAllTensors) return crowded.empty();
+    if (guard.wish == Guard::Apart) return std::ranges::count(crowded, guard.parameter) == 0;
     const auto address = reinterpret_cast<uintptr_t>(call.tensors[guard.parameter]);
     return (address & guard.low_bits) == 0 && guard.condition(call.values) != 0;
   };
@@ -300,12 +299,14 @@ GuardSet Signature::failed_guards(const Invocation& call) const {
   return failed;
 }
 
-bool Signature::lie_apart(const Invocation& call) const {
+std::pmr::vector<size_t> Signature::overlapping(const Invocation& call) const {
   struct Span {
+    size_t parameter;
     intptr_t begin, end;
     bool written;
   };
   std::pmr::vector<Span> spans(call.tensors.get_allocator());
+  std::pmr::vector<size_t> found(call.tensors.get_allocator());
   spans.reserve(slots_.size());
   for (size_t i = 0; i < slots_.size(); ++i) {
     const auto& [parameter, symbol, shape, strides] = slots_[i];
@@ -319,15 +320,15 @@ bool Signature::lie_apart(const Invocation& call) const {
     }
     const auto start = reinterpret_cast<intptr_t>(call.tensors[i]);
     const int bits = parameter.tensor->type.total_bits();
-    const Span own{start + (lowest * bits >> 3), start + ((highest + 1) * bits + 7) / 8,
+    const Span own{i, start + (lowest * bits >> 3), start + ((highest + 1) * bits + 7) / 8,
                    parameter.written};
     for (const Span& other : spans) {
       if ((own.written || other.written) && own.begin < other.end && other.begin < own.end)
-        return false;
+        found.insert(found.end(), {i, other.parameter});
     }
     spans.push_back(own);
   }
-  return true;
+  return found;
 }
 
 std::vector<bool> Signature::flags(GuardSet failed) const {

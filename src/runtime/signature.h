@@ -55,6 +55,7 @@ class Signature {
     Requirement source;
   };
   struct Assumption {
+    Guard::Wish wish;
     size_t parameter;
     Formula condition;
     uintptr_t low_bits;  ///< Of the address, which should be zero.
@@ -63,7 +64,8 @@ class Signature {
 
   void solve_sizes(std::span<const Given> tensors, SymbolValues& values) const;
   void check_layout(const Given& tensor, const SymbolValues& values) const;
-  bool lie_apart(const Invocation& call) const;
+  /// The parameters whose memory meets another's, where one of the two is written.
+  std::pmr::vector<size_t> overlapping(const Invocation& call) const;
 
   std::string name_;
   Symbols symbols_;

@@ -133,6 +133,18 @@ TEST_F(Binder, MisalignmentFailsAGuardAndIsNoError) {
   EXPECT_EQ(failed_guards, 2U);
 }
 
+TEST_F(Binder, AnInputThatOverlapsAnOutputFailsAGuard) {
+  for (const char* name : {"a", "b", "out"}) tensor(name, f16, {8});
+  program.parameters.back().written = true;
+  const std::vector<int64_t> eight{8};
+  const TensorView first{memory.data(), f16, eight};
+  const TensorView second{&memory[16], f16, eight};
+  solve(0, {first, first, second});
+  EXPECT_EQ(failed_guards, 0U);
+  solve(0, {first, second, second});
+  EXPECT_EQ(failed_guards, 0b10000U);
+}
+
 TEST_F(Binder, SizesMultiplyWithoutOverflowAndDivideTowardsMinusInfinity) {
   tensor("a", u8, {n});
   EXPECT_EQ(solve(n * n, {given(u8, {100000})}), 10000000000);
