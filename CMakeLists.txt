@@ -9,6 +9,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 option(TILEWRIGHT_TESTS "Build the C++ tests and examples" ON)
 option(TILEWRIGHT_PYTHON "Build the Python extension module" OFF)
+option(TILEWRIGHT_COMMAND "Build the `tilewright` command" ON)
 set(TILEWRIGHT_MODULE_DIR "${PROJECT_SOURCE_DIR}/python/tilewright" CACHE PATH
   "Where the Python extension module is written")
 
@@ -29,6 +30,7 @@ else()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/(bench|cli)/[^/]*$")
 # Every kernel test runs on the simulator, whose loops over lanes need the vectoriser.
 if(NOT sanitized)
   file(GLOB simulator CONFIGURE_DEPENDS src/sim/*.cpp)
@@ -37,6 +39,22 @@ endif()
 add_library(tilewright STATIC ${sources})
 target_include_directories(tilewright PUBLIC include)
 target_link_libraries(tilewright PRIVATE tilewright_private Threads::Threads ${CMAKE_DL_LIBS})
+
+if(TILEWRIGHT_COMMAND)
+  file(GLOB bench CONFIGURE_DEPENDS src/bench/*.cpp)
+  add_library(tilewright_bench STATIC ${bench})
+  target_compile_definitions(tilewright_bench PUBLIC TILEWRIGHT_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(tilewright_bench
+    PUBLIC tilewright tilewright_private nlohmann_json::nlohmann_json PRIVATE tilewright_sqlite)
+
+  file(GLOB cli CONFIGURE_DEPENDS src/cli/*.cpp)
+  add_executable(tilewright_command ${cli})
+  set_target_properties(tilewright_command PROPERTIES OUTPUT_NAME tilewright)
+  target_link_libraries(tilewright_command PRIVATE tilewright_bench CLI11::CLI11)
+  if(SKBUILD)
+    install(TARGETS tilewright_command RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  endif()
+endif()
 
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
 if(TILEWRIGHT_PYTHON AND bindings)
@@ -52,13 +70,17 @@ endif()
 if(TILEWRIGHT_TESTS)
   enable_testing()
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  if(NOT TILEWRIGHT_COMMAND)
+    list(FILTER tests EXCLUDE REGEX "/bench_[a-z_]*\\.cpp$")
+  endif()
   if(tests)
     add_executable(tilewright_tests ${tests})
     target_include_directories(tilewright_tests PRIVATE tests/cpp)
     # Relative, so that the program also runs in a checkout on another machine.
     target_compile_definitions(tilewright_tests PRIVATE TILEWRIGHT_TEST_DATA="tests/data")
     target_link_libraries(tilewright_tests PRIVATE
-      tilewright tilewright_private GTest::gtest_main nlohmann_json::nlohmann_json)
+      tilewright tilewright_private GTest::gtest_main nlohmann_json::nlohmann_json
+      $<TARGET_NAME_IF_EXISTS:tilewright_bench>)
     add_test(NAME tilewright_tests COMMAND tilewright_tests
       WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   endif()

@@ -13,10 +13,36 @@ if(TILEWRIGHT_TESTS)
   FetchContent_Declare(GTest
     GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.14.0 GIT_SHALLOW ON
     FIND_PACKAGE_ARGS)
+  FetchContent_MakeAvailable(GTest)
+endif()
+
+if(TILEWRIGHT_TESTS OR TILEWRIGHT_COMMAND)
   FetchContent_Declare(nlohmann_json
     GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.11.2 GIT_SHALLOW ON
     FIND_PACKAGE_ARGS 3.11)
-  FetchContent_MakeAvailable(GTest nlohmann_json)
+  FetchContent_MakeAvailable(nlohmann_json)
+endif()
+
+if(TILEWRIGHT_COMMAND)
+  FetchContent_Declare(CLI11
+    GIT_REPOSITORY https://github.com/CLIUtils/CLI11.git GIT_TAG v2.1.2 GIT_SHALLOW ON
+    FIND_PACKAGE_ARGS 2.1)
+  FetchContent_MakeAvailable(CLI11)
+
+  # An installed or a carried command can rely on no system library.
+  find_path(SQLITE_HEADERS sqlite3.h)
+  find_library(SQLITE_ARCHIVE libsqlite3.a)
+  if(SQLITE_HEADERS AND SQLITE_ARCHIVE)
+    add_library(tilewright_sqlite INTERFACE)
+    target_include_directories(tilewright_sqlite SYSTEM INTERFACE "${SQLITE_HEADERS}")
+    target_link_libraries(tilewright_sqlite INTERFACE "${SQLITE_ARCHIVE}")
+  else()
+    enable_language(C)
+    FetchContent_Declare(sqlite URL https://www.sqlite.org/2022/sqlite-amalgamation-3400100.zip)
+    FetchContent_MakeAvailable(sqlite)
+    add_library(tilewright_sqlite STATIC "${sqlite_SOURCE_DIR}/sqlite3.c")
+    target_include_directories(tilewright_sqlite SYSTEM PUBLIC "${sqlite_SOURCE_DIR}")
+  endif()
 endif()
 
 if(TILEWRIGHT_PYTHON)

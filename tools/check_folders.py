@@ -26,6 +26,8 @@ MAY_INCLUDE = {
     "cpu": IR | {"target", "passes", "gpu", "runtime"},
     "driver": IR | {"lang", "target", "passes", "gpu", "runtime", "cuda", "sim", "cpu"},
     "ops": {"support", "expr", "lang", "target", "runtime", "cpu", "driver"},
+    "bench": {"support", "lang", "runtime", "cuda", "cpu", "driver", "ops"},
+    "cli": {"support", "bench"},
     "bindings": IR | {"lang", "runtime", "driver", "ops"},
 }
 PUBLIC_HEADERS = {

@@ -86,7 +86,7 @@ std::vector<std::string> precompile(const std::function<void()>& calls) {
 /// The type and the length of a row, for the codes and then for the scales.
 nb::tuple quantized_layout(int64_t columns, std::string_view format, std::optional<int64_t> group,
                            std::string_view scale) {
-  const ops::Scheme scheme = ops::scheme_for(columns, format, {group, scale});
+  const ops::Scheme scheme = ops::request_for(columns, format, {group, scale}).scheme;
   const int lanes = 8 / scheme.code.bits;
   return nb::make_tuple(scheme.code.with_lanes(lanes), columns / lanes, scheme.scale,
                         pieces(columns, scheme.group));

@@ -44,18 +44,21 @@ struct Driver {
   int (*init)(unsigned flags) = library["cuInit"];
   int (*error_name)(int result, const char**) = library["cuGetErrorName"];
   int (*error_text)(int result, const char**) = library["cuGetErrorString"];
+  int (*version)(int*) = library["cuDriverGetVersion"];
 
   int (*device_count)(int*) = library["cuDeviceGetCount"];
   int (*device)(int*, int ordinal) = library["cuDeviceGet"];
   int (*device_name)(char*, int size, int device) = library["cuDeviceGetName"];
   int (*device_attribute)(int*, int attribute, int device) = library["cuDeviceGetAttribute"];
   int (*device_memory)(size_t*, int device) = library["cuDeviceTotalMem_v2"];
+  int (*device_uuid)(void* sixteen_bytes, int device) = library["cuDeviceGetUuid_v2"];
 
   int (*retain_primary_context)(void**, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*current_context)(void**) = library["cuCtxGetCurrent"];
   int (*push_context)(void*) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void**) = library["cuCtxPopCurrent_v2"];
 
+  int (*free_memory)(size_t* free, size_t* total) = library["cuMemGetInfo_v2"];
   int (*allocate)(void**, size_t) = library["cuMemAlloc_v2"];
   int (*free)(void*) = library["cuMemFree_v2"];
   int (*allocate_async)(void**, size_t, void* stream) = library["cuMemAllocAsync"];

@@ -27,9 +27,11 @@ class Library {
     }
   };
 
+  /// Null if there is none.
+  Symbol find(const char* name) const { return {dlsym(handle_, name)}; }
+
   Symbol operator[](const char* name) const {
-    void* address = dlsym(handle_, name);
-    if (address != nullptr) return {address};
+    if (const Symbol symbol = find(name); symbol.address != nullptr) return symbol;
     throw Error(Loc::unknown(), format("{} has no {}: CUDA 12 or later is needed", path_, name));
   }
 

@@ -135,7 +135,8 @@ int number_before(std::string_view line, std::string_view unit) {
 
 }  // namespace
 
-std::string find_nvrtc(std::span<const std::string> folders) {
+std::optional<std::string> find_library(std::string_view name,
+                                        std::span<const std::string> folders) {
   std::vector<std::string> places(folders.begin(), folders.end());
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto root = environment(variable)) {
@@ -148,11 +149,17 @@ std::string find_nvrtc(std::span<const std::string> folders) {
                                "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu"});
 
   for (const std::string& place : places) {
-    for (const char* name : {"/libnvrtc.so.13", "/libnvrtc.so.12"}) {
+    for (const int version : {13, 12}) {
       std::error_code error;
-      if (fs::is_regular_file(place + name, error)) return place + name;
+      std::string path = format("{}/{}.so.{}", place, name, version);
+      if (fs::is_regular_file(path, error)) return path;
     }
   }
+  return std::nullopt;
+}
+
+std::string find_nvrtc(std::span<const std::string> folders) {
+  if (const std::optional<std::string> path = find_library("libnvrtc", folders)) return *path;
   throw CompileError(Loc::unknown(), "target `cuda` needs NVRTC 12 or 13, and there is none here")
       .hint("`pip install nvidia-cuda-nvrtc`, set CUDA_HOME to a toolkit, or use target `sim`");
 }

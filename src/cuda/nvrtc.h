@@ -1,6 +1,7 @@
 // CUDA C++ to a cubin, through NVRTC and the disk cache.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,9 +17,11 @@ struct Cubin {
   bool cached = false;
 };
 
-/// The path of the NVRTC library, which is not loaded. It is looked for in `folders`, then under
-/// `CUDA_HOME` and `CUDA_PATH`, on `LD_LIBRARY_PATH`, and in the usual places. Throws a
-/// `CompileError` if there is none.
+/// The path of one of CUDA's libraries, which is not loaded. It is looked for in `folders`, then
+/// under `CUDA_HOME` and `CUDA_PATH`, on `LD_LIBRARY_PATH`, and in the usual places.
+std::optional<std::string> find_library(std::string_view name,
+                                        std::span<const std::string> folders);
+/// Throws a `CompileError` if there is none.
 std::string find_nvrtc(std::span<const std::string> folders);
 
 /// Compiles for an architecture such as `sm_90a`, with no multiply and add fused unless the source

@@ -1,5 +1,5 @@
 #include "driver/account.h"
-#include "support/check.h"
+#include "support/html.h"
 
 namespace tilewright {
 namespace {
@@ -31,15 +31,6 @@ constexpr std::string_view kStyle = R"(
 .tw .owners td { font: 10px/18px ui-monospace, monospace; text-align: center; padding: 0;
                  min-width: 24px; border: 1px solid #fff; white-space: nowrap }
 )";
-
-std::string escaped(std::string_view text) {
-  std::string out;
-  for (const char c : text) {
-    const bool is_markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    is_markup ? out += format("&#{};", static_cast<int>(c)) : out += c;
-  }
-  return out;
-}
 
 /// A hue for each warp, and a shade for each thread.
 std::string colour(int thread, bool shaded) {

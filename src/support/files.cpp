@@ -65,7 +65,7 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 std::optional<std::string> environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set any
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library sets none
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }

@@ -79,4 +79,8 @@ uint64_t encode(Type scalar, double value) {
   return scalar == e8m0 ? encode_e8m0(value) : encode_narrow(scalar, value);
 }
 
+double nearest_value(Type scalar, double value) {
+  return scalar.is_float() ? decode(scalar, encode(scalar, value)) : std::nearbyint(value);
+}
+
 }  // namespace tilewright

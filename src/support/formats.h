@@ -16,6 +16,9 @@ double decode(Type scalar, uint64_t bits);
 /// the sign bit; `e2m1` has no NaN, so there that is 6. `e8m0` drops the sign, and `tf32` is `f32`.
 uint64_t encode(Type scalar, double value);
 
+/// The nearest value of a float type, as `encode` finds it; or the nearest even integer on a tie.
+double nearest_value(Type scalar, double value);
+
 inline float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 inline uint16_t float_to_bf16(float value) {

@@ -10,7 +10,6 @@ namespace tilewright::ops {
 namespace {
 
 constexpr std::array kScaleTypes{f32, e8m0};
-constexpr double kWeightFloor = 1e-4;
 
 struct Weight {
   Strided codes, scales;

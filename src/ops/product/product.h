@@ -7,6 +7,8 @@ namespace tilewright::ops {
 
 /// The depth, and the rows of a weight, that share a scale.
 inline constexpr int kScaleGroup = 128;
+/// The least that the largest magnitude in a block of a weight counts as.
+inline constexpr double kWeightFloor = 1e-4;
 
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 

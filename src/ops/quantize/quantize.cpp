@@ -7,12 +7,6 @@
 namespace tilewright::ops {
 namespace {
 
-/// A scheme, and what a kernel is given for its floor.
-struct Request {
-  Scheme scheme;
-  double least_amax;
-};
-
 void check_group_count(const Checker& call, const Scheme& scheme, int64_t rows, int64_t columns) {
   constexpr int64_t kMostGroups = INT32_MAX - (1 << 20);
   if (rows * pieces(columns, scheme.group) > kMostGroups)
@@ -54,8 +48,8 @@ Quantized allocate(Call& call, const Scheme& scheme, const TensorView& x, int64_
 
 }  // namespace
 
-Scheme scheme_for(int64_t columns, std::string_view format, const QuantizeOptions& options) {
-  return read_request(Checker("quantize", Loc::unknown()), format, options, 0, columns).scheme;
+Request request_for(int64_t columns, std::string_view format, const QuantizeOptions& options) {
+  return read_request(Checker("quantize", Loc::unknown()), format, options, 0, columns);
 }
 
 void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const Strided& x,

@@ -6,8 +6,14 @@
 
 namespace tilewright::ops {
 
+/// A scheme, and what a kernel is given for its floor.
+struct Request {
+  Scheme scheme;
+  double least_amax;
+};
+
 /// What a quantiser would use for rows of this length.
-Scheme scheme_for(int64_t columns, std::string_view format, const QuantizeOptions& options);
+Request request_for(int64_t columns, std::string_view format, const QuantizeOptions& options);
 
 /// `x` is as `Call::rows` gives it. `codes` is dense, and `scales` has any strides.
 void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const Strided& x,

@@ -1,0 +1,88 @@
+#include "bench/case_types.h"
+
+#include <map>
+
+namespace tilewright::bench {
+namespace {
+
+using Parameter = ops::Operator::Parameter;
+
+[[noreturn]] void lack(std::string_view what) {
+  throw Refusal{"operator_not_implemented", format("the library has no operator for {}", what)};
+}
+
+Job attention_mha(Fields& args) {
+  for (const char* size :
+       {"batch_size", "seq_len_q", "seq_len_kv", "num_heads", "num_heads_kv", "head_dim"})
+    args.positive(size);
+  for (const char* type : {"dtype_q", "dtype_k", "dtype_v", "dtype_o"})
+    args.flat_dtype(type, "bf16");
+  args.flag("causal", true);
+  args.positive("sliding_window", 1);
+  args.choice("kv_layout", {"contig", "paged"}, "contig");
+  args.positive("block_size", 1);
+  args.finish();
+  lack("attention");
+}
+
+Job attention_mla(Fields& args) {
+  for (const char* size : {"batch_size", "seq_len_q", "seq_len_kv", "num_heads", "head_dim_qk_nope",
+                           "head_dim_qk_rope", "head_dim_v", "kv_lora_rank"})
+    args.positive(size);
+  for (const char* type : {"dtype_q", "dtype_kv", "dtype_o"}) args.flat_dtype(type, "bf16");
+  for (const char* flag : {"rope", "causal"}) args.flag(flag, true);
+  args.finish();
+  lack("latent attention");
+}
+
+Job moe_gemm(Fields& args) {
+  for (const char* size : {"num_tokens", "hidden", "intermediate", "num_experts", "top_k"})
+    args.positive(size);
+  for (const char* type : {"dtype_act", "dtype_weight"}) args.flat_dtype(type, "bf16");
+  for (const char* ranks :
+       {"expert_parallel_size", "routed_tensor_parallel_size", "shared_tensor_parallel_size"})
+    args.positive(ranks, 1);
+  args.integer("n_shared_experts", 0);
+  args.choice("expert_distribution", {"uniform", "zipf", "single_hot"}, "uniform");
+  args.finish();
+  lack("a layer of experts");
+}
+
+Step::Value read_value(Fields& args, const std::string& name, Parameter::Kind kind) {
+  switch (kind) {
+    case Parameter::Integer: return args.integer(name);
+    case Parameter::Real: return args.real(name);
+    case Parameter::Flag: return args.flag(name, false);
+    case Parameter::Word: return args.word(name);
+    case Parameter::ElementType:
+      if (const std::optional<Type> type = type_named(args.dtype(name))) return *type;
+      throw Refusal{"invalid_args", format("`{}` must be the type of an element", name)};
+    default: return args.tensor(name);
+  }
+}
+
+/// The arguments are the operator's own.
+Job call_of(const ops::Operator& entry, Fields& args) {
+  Step step(entry);
+  for (const auto& [view, kind, is_optional] : entry.parameters) {
+    const std::string name(view);
+    if (args.has(name) || !is_optional) step[name] = read_value(args, name, kind);
+  }
+  args.finish();
+  return {{step}};
+}
+
+}  // namespace
+
+Job job_for(const std::string& type, Json& args) {
+  static const std::map<std::string, Job (*)(Fields&)> kTypes{{"gemm", gemm_job},
+                                                              {"attention_mha", attention_mha},
+                                                              {"attention_mla", attention_mla},
+                                                              {"moe_gemm", moe_gemm}};
+  Fields fields(args);
+  if (const auto found = kTypes.find(type); found != kTypes.end()) return found->second(fields);
+  if (const ops::Operator* entry = find_operator(type)) return call_of(*entry, fields);
+  lack(format("the type `{}`", printable(type)));
+}
+
+}  // namespace tilewright::bench

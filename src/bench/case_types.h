@@ -1,0 +1,14 @@
+// From the type and the arguments of a case to its job.
+#pragma once
+
+#include "bench/fields.h"
+
+namespace tilewright::bench {
+
+/// Leaves `args` in their usual spelling as far as they could be read. Throws a `Refusal`.
+Job job_for(const std::string& type, Json& args);
+
+/// Flat, or with descriptors.
+Job gemm_job(Fields& args);
+
+}  // namespace tilewright::bench

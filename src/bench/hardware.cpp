@@ -1,0 +1,134 @@
+#include "bench/hardware.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "bench/cublas.h"
+#include "cpu/c_compiler.h"
+#include "cpu/processor.h"
+#include "cpu/thread_pool.h"
+#include "cuda/device.h"
+#include "cuda/nvrtc.h"
+
+namespace tilewright::bench {
+namespace {
+
+// `CUdevice_attribute`
+constexpr int kClockKilohertz = 13;
+constexpr int kMemoryKilohertz = 36;
+constexpr int kMemoryBusBits = 37;
+constexpr int kL2Bytes = 38;
+
+int attribute(int index, int id) {
+  int value = 0;
+  return cuda::Driver::get().device_attribute(&value, id, index) == 0 ? value : 0;
+}
+
+/// What follows the first line that starts with `key`, in one of Linux's tables.
+std::string look_up(const std::string& path, std::string_view key) {
+  std::ifstream table(path);
+  for (std::string line; std::getline(table, line);) {
+    if (line.starts_with(key))
+      return line.substr(std::min(line.find_first_not_of(" \t:", key.size()), line.size()));
+  }
+  return "";
+}
+
+/// As NVML writes it. It holds whatever `CUDA_VISIBLE_DEVICES` does to the numbers.
+std::string uuid_of(int index) {
+  std::array<uint8_t, 16> bytes{};
+  cuda::Driver::get().check(cuda::Driver::get().device_uuid(bytes.data(), index), "identify a GPU");
+  std::string text = format("{:02x}", fmt::join(bytes, ""));
+  for (const int place : {20, 16, 12, 8}) text.insert(place, "-");
+  return "GPU-" + text;
+}
+
+Json describe_gpu(const Settings& settings) {
+  const DeviceProperties gpu = Device::get({DeviceId::Cuda, settings.device}).properties();
+  int driver = 0;
+  int major = 0;
+  int minor = 0;
+  cuda::Driver::get().version(&driver);
+  int (*const nvrtc_version)(int*, int*) =
+      cuda::Library(cuda::find_nvrtc(settings.library_folders))["nvrtcVersion"];
+  nvrtc_version(&major, &minor);
+  Json machine{{"hardware",
+                {{"name", gpu.name},
+                 {"uuid", uuid_of(settings.device)},
+                 {"processors", gpu.processors},
+                 {"memory_bytes", gpu.memory_bytes}}},
+               {"software",
+                {{"cuda_driver", format("{}.{}", driver / 1000, driver % 1000 / 10)},
+                 {"nvrtc", format("{}.{}", major, minor)}}}};
+  if (const auto version = cublas_version(settings)) machine["software"]["cublaslt"] = *version;
+
+  const auto giga = [&](int id) { return attribute(settings.device, id) * 1e-6; };
+  machine["limits"]["gbps"] =
+      giga(kMemoryKilohertz) * attribute(settings.device, kMemoryBusBits) / 4;
+  // Dense 16-bit operations for each cycle of a multiprocessor: an A100's, and twice that.
+  if (gpu.compute_capability == 80 || gpu.compute_capability == 90) {
+    const double tflops = giga(kClockKilohertz) * gpu.processors * 2.048;
+    machine["limits"]["tflops"] = gpu.compute_capability == 80
+                                      ? Json{{"bf16", tflops}}
+                                      : Json{{"bf16", 2 * tflops}, {"e4m3", 4 * tflops}};
+  }
+  return machine;
+}
+
+Json describe_cpu(Cpu cpu) {
+  if (!cpu::host_cpu().has(cpu.variant))
+    fail(format("this processor cannot run `cpu:{}`: use `--target cpu`", cpu.name()));
+  const std::optional<std::string> compiler = cpu::find_c_compiler(cpu);
+  if (!compiler)
+    fail("target `cpu` needs a C compiler: install gcc or clang, or set TILEWRIGHT_CC");
+  const std::string model = look_up("/proc/cpuinfo", "model name");
+  return {{"hardware", {{"name", model.empty() ? "cpu" : model}, {"threads", cpu::thread_count()}}},
+          {"software", {{"cc", std::filesystem::canonical(*compiler).filename()}}}};
+}
+
+}  // namespace
+
+Json describe_machine(const Target& target, const Settings& settings) {
+  if (target.kind == Target::Simulator)
+    fail("the simulator's time means nothing: the target must be `cuda` or `cpu`");
+  Json machine = target.kind == Target::Cuda ? describe_gpu(settings) : describe_cpu(target.cpu);
+  machine["hardware"]["target"] = target.str();
+  return machine;
+}
+
+size_t cache_bytes(DeviceId device) {
+  if (device.kind == DeviceId::Cuda) return attribute(device.index, kL2Bytes);
+  size_t kibibytes = 0;
+  for (int level = 0; level < 5; ++level) {
+    const std::string path = format("/sys/devices/system/cpu/cpu0/cache/index{}/size", level);
+    kibibytes = std::max<size_t>(kibibytes, std::atol(look_up(path, "").c_str()));
+  }
+  constexpr size_t kUsualBytes = size_t{32} << 20;
+  return kibibytes > 0 ? kibibytes << 10 : kUsualBytes;
+}
+
+double free_bytes(DeviceId device) {
+  if (device.kind == DeviceId::Cuda) {
+    const cuda::CudaDevice::Current current(cuda::CudaDevice::get(device.index));
+    size_t free = 0;
+    size_t total = 0;
+    cuda::Driver::get().check(cuda::Driver::get().free_memory(&free, &total),
+                              "ask for free memory");
+    return static_cast<double>(free);
+  }
+  // A container's or a batch job's limit does not show in the machine's figure.
+  const std::string group = "/sys/fs/cgroup" + look_up("/proc/self/cgroup", "0::");
+  auto least = static_cast<double>(Device::get(device).properties().memory_bytes);
+  for (const double bytes :
+       {1024 * std::atof(look_up("/proc/meminfo", "MemAvailable").c_str()),
+        std::atof(look_up(group + "/memory.max", "").c_str()),
+        std::atof(look_up("/sys/fs/cgroup/memory/memory.limit_in_bytes", "").c_str())}) {
+    if (bytes > 0) least = std::min(least, bytes);
+  }
+  return least;
+}
+
+}  // namespace tilewright::bench

@@ -1,0 +1,26 @@
+// The subcommands, once their arguments have been read. Each gives its exit status.
+#pragma once
+
+#include "bench/settings.h"
+
+namespace tilewright::cli {
+
+struct Bench {
+  bench::Selection selection;
+  bench::Settings settings;
+  std::string out;
+  std::string shard, max_memory;  ///< As they were typed.
+  bool only_plans = false;
+
+  int run();
+};
+
+struct Report {
+  std::vector<std::string> paths;
+  std::string style, out;
+  bool merges_all = false;
+
+  int run() const;
+};
+
+}  // namespace tilewright::cli

@@ -1,0 +1,77 @@
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.h"
+#include "tilewright/error.h"
+
+namespace {
+
+using namespace tilewright;
+
+constexpr int kCannotRun = 2;
+
+CLI::App* declare(CLI::App& app, cli::Bench& given) {
+  CLI::App* command = app.add_subcommand("bench", "Check and time the cases of test lists");
+  command->add_option("LIST", given.selection.lists,
+                      "OperatorX's JSON; or `builtin`, or `builtin:OPERATOR`");
+  command
+      ->add_option("-o,--out", given.out, "For the journal and results.json; a run there resumes")
+      ->type_name("DIR");
+  command->add_option("--target", given.settings.target,
+                      "cuda or cpu, perhaps as cpu:avx2; by default cuda if there is a GPU");
+  command->add_option("--device", given.settings.device, "Which GPU")->check(CLI::Range(0, 63));
+  command->add_option("--filter", given.selection.filter, "Such as 'dtype_a == fp8 and m <= 128'")
+      ->type_name("EXPR");
+  command->add_option("--shard", given.shard, "Run the I-th of N parts")->type_name("I/N");
+  command->add_flag("--plan", given.only_plans, "Show counts, reasons and memory, and run nothing");
+  command->add_option("--max-memory", given.max_memory, "Skip the cases that need more")
+      ->type_name("SIZE");
+  command->add_flag("--validate", given.selection.validates,
+                    "Also check the quantiser exhaustively, and tensors beyond 2^32 elements");
+  command->add_option("--protocol", given.settings.protocol, "How to time")
+      ->check(CLI::IsMember({"october", "graph"}))
+      ->capture_default_str();
+  command->add_option("--samples", given.settings.samples, "Elements of each result to check")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  command->add_option("--timeout", given.settings.timeout_seconds, "Seconds that a case may take")
+      ->check(CLI::Range(0.1, 1e6))
+      ->capture_default_str();
+  command->add_flag_callback(
+      "--no-peer", [&] { given.settings.times_peer = false; }, "Do not time cuBLASLt");
+  command->add_flag("--allow-busy", given.settings.allows_busy,
+                    "Measure on a GPU that other processes use");
+  return command;
+}
+
+void declare(CLI::App& app, cli::Report& given) {
+  CLI::App* command = app.add_subcommand("report", "Merge shards, and compare runs with the first");
+  command->add_option("DIR", given.paths, "The folders of runs, or result files")->required();
+  command->add_option("--format", given.style, "By default, as --out ends; or a table")
+      ->check(CLI::IsMember({"table", "csv", "html"}));
+  command->add_option("-o,--out", given.out, "In place of standard output")->type_name("FILE");
+  command->add_flag("--merge", given.merges_all,
+                    "Also merge runs that have cases in common, keeping the newest rows");
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  cli::Bench bench;
+  cli::Report report;
+  CLI::App app("Benchmarks of Tilewright's operators", "tilewright");
+  try {
+    app.set_version_flag("--version", TILEWRIGHT_VERSION);
+    app.require_subcommand(1);
+    const CLI::App* benches = declare(app, bench);
+    declare(app, report);
+    app.parse(count, words);
+    return benches->parsed() ? bench.run() : report.run();
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kCannotRun;
+  } catch (const Error& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+  }
+  return kCannotRun;
+}

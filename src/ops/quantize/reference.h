@@ -1,0 +1,16 @@
+// The quantisers, as a scalar model that shares none of the kernels' arithmetic on bits.
+#pragma once
+
+#include "ops/quantize/quantize.h"
+#include "ops/reference.h"
+
+namespace tilewright::ops {
+
+/// The codes and the scales. Values with no slack give exact ones.
+Reference quantize_reference(const Outcome& x, const Request& request);
+Reference quantize_in_place_reference(const Outcome& x, const Request& request);
+Outcome without_slack(const Matrix& x);
+Outcome swiglu_reference(const Matrix& x, std::optional<double> limit,
+                         const MaybeMatrix& row_weights);
+
+}  // namespace tilewright::ops

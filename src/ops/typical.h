@@ -1,0 +1,19 @@
+// The calls that DeepSeek-V3 and V4 make of each operator, from decoding to a long prefill.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace tilewright::ops {
+
+std::vector<std::string> typical_quantize();
+std::vector<std::string> typical_rms_norm_quantize();
+std::vector<std::string> typical_swiglu_quantize();
+std::vector<std::string> typical_rms_norm();
+std::vector<std::string> typical_layer_norm();
+std::vector<std::string> typical_norm_backward();
+std::vector<std::string> typical_matmul();
+std::vector<std::string> typical_prepare_weight();
+std::vector<std::string> typical_linear();
+
+}  // namespace tilewright::ops
