@@ -22,6 +22,8 @@ add_library(tilewright_private INTERFACE)
 target_include_directories(tilewright_private INTERFACE src)
 target_compile_options(tilewright_private INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+# Where g++ 12 pairs two roundings of a double to a float and back, it drops them both.
+target_compile_options(tilewright_private INTERFACE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)
 if(SKBUILD OR CMAKE_CROSSCOMPILING)
   # These can rely on no system library. Elsewhere the compiled fmt saves seconds on every file.
   target_link_libraries(tilewright_private INTERFACE fmt::fmt-header-only)
@@ -97,6 +99,13 @@ if(TILEWRIGHT_TESTS)
     endif()
     add_test(NAME tilewright_fuzz COMMAND tilewright_fuzz ${slice})
     add_test(NAME tilewright_fuzz_cpu COMMAND tilewright_fuzz ${on_cpu})
+  endif()
+
+  if(TILEWRIGHT_COMMAND)
+    add_test(NAME tilewright_bench COMMAND sh -c [[
+      out=$(mktemp -d) && trap 'rm -r "$out"' EXIT &&
+      "$0" bench "$1" --target cpu --protocol graph --out "$out" && "$0" report "$out" -o "$out/page.html"]]
+      $<TARGET_FILE:tilewright_command> "${PROJECT_SOURCE_DIR}/examples/cases.json")
   endif()
 
   # An example checks its own result, so each is a test too.

@@ -121,7 +121,8 @@ def middle():
 
 
 def prefill():
-    return time_fp8(gemm_alone, shapes((1024, 1536, 4096, 16384)) + SQUARES)
+    longest = shapes((65536,), [(6144, 7168), (7168, 16384)])
+    return time_fp8(gemm_alone, shapes((1024, 1536, 4096, 16384)) + SQUARES + longest)
 
 
 def prefill_quantised():

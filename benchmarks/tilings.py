@@ -43,7 +43,7 @@ def candidates(m, n):
 
 @contextlib.contextmanager
 def forced(tiling, lead=-1):
-    _core.force_schedule(tiling and (*tiling, -1, lead))
+    _core.force_schedule(tiling and (*tiling, -1, lead, -1))
     try:
         yield
     finally:

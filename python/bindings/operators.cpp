@@ -92,10 +92,10 @@ nb::tuple quantized_layout(int64_t columns, std::string_view format, std::option
                         pieces(columns, scheme.group));
 }
 
-void force_schedule(const std::optional<std::array<int, 6>>& numbers) {
+void force_schedule(const std::optional<std::array<int, 7>>& numbers) {
   if (!numbers) return ops::force_schedule({});
-  const auto [rows, columns, split, residents, blocks, lead] = *numbers;
-  ops::force_schedule(ops::Schedule{{rows, columns, split, residents}, blocks, lead});
+  const auto [rows, columns, split, residents, blocks, lead, rows_at_once] = *numbers;
+  ops::force_schedule(ops::Schedule{{rows, columns, split, residents}, blocks, lead, rows_at_once});
 }
 
 }  // namespace

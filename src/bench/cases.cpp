@@ -33,7 +33,7 @@ void read_identity(Fields& entry, Case& result) {
     result.type = entry.word(key);
   }
   if (result.type.empty()) throw Refusal{"invalid_case", "`type` is missing"};
-  entry.object("args");
+  if (!entry.value("args").is_object()) throw Refusal{"invalid_case", "`args` must be an object"};
 }
 
 std::vector<Case> builtin_cases(std::string_view name) {
@@ -103,9 +103,10 @@ Case read_case(Json entry, const std::string& list, const std::string& place) {
   if (!given_id.is_null() && given_id != result.id && !result.is_invalid()) {
     result.refusal = {"invalid_case", format("`id` is {}, but the type and the arguments give {}",
                                              printable(given_id), printable(result.id))};
-    // It must not pass for the case that it contradicts.
-    result.id = id_of(result.type, entry);
   }
+  // It must not pass for a valid case with the same arguments.
+  if (result.refusal && result.refusal->reason == "invalid_case")
+    result.id = id_of(result.type, entry);
   if (result.is_invalid()) result.refusal->message.insert(0, place + ": ");
   return result;
 }

@@ -61,7 +61,8 @@ class Errors {
     const double low = nearest_value(type, expected.value - expected.slack);
     const double high = nearest_value(type, expected.value + expected.slack);
     const double error = std::abs(actual - expected.value);
-    const double limit = expected.slack + half_step(type, std::abs(expected.value) + expected.slack);
+    const double limit =
+        expected.slack + half_step(type, std::abs(expected.value) + expected.slack);
     const bool passes = low <= actual && actual <= high;
     ++count_;
     failures_ += passes ? 0 : 1;
@@ -121,9 +122,10 @@ Check::Check(const Trial& trial, int64_t samples) : trial_(trial) {
   }
 }
 
-Json Check::look() const {
+Json Check::look(size_t first_step) const {
   Json record{{"results", Json::array()}};
   for (const Sampled& sampled : outcomes_) {
+    if (sampled.step < first_step) continue;
     const ops::Outcome& wanted = trial_.reference(sampled.step).outcomes[sampled.index];
     const TensorView tensor = trial_.outcomes(sampled.step).at(sampled.index);
     const auto blame = [&](const std::string& problem) {

@@ -18,7 +18,8 @@ class Check {
 
   /// At the outcomes as they are now. The record has a `failure` if one has the wrong type or
   /// shape, has an element anywhere that is not finite, or is out of bounds at a sample.
-  Json look() const;
+  /// Steps before `first_step` are passed over.
+  Json look(size_t first_step = 0) const;
 
  private:
   struct Sampled {

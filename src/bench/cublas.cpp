@@ -17,6 +17,7 @@ enum Attribute : uint8_t {
   Bias = 8,
   ScalesOfA = 17,
   ScalesOfB = 18,
+  BiasType = 26,
   ScaleModeOfA = 31,
   ScaleModeOfB = 32,
 };
@@ -163,6 +164,7 @@ class Cublas::Product {
     if (const ops::MaybeTensor bias = trial_.input(last_, "bias")) {
       if (bias->type != out || bias->shape.size() > 1) fail("cuBLASLt has no such bias");
       set(Bias, bias->data);
+      set(BiasType, data_type(out));
       epilogue |= kBias;
     }
     set(Epilogue, std::max(epilogue, kPlain));

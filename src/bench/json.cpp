@@ -133,7 +133,7 @@ std::string text_of(const Json& value) {
 }
 
 std::string printable(const Json& value, size_t most) {
-  const std::string text = text_of(value);
+  const std::string text = text_of(Json::parse(dump(value)));  // Now it is UTF-8.
   std::string shown;
   for (size_t i = 0; i < text.size(); ++i) {
     const auto byte = static_cast<unsigned char>(text[i]);

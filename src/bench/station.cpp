@@ -35,7 +35,8 @@ class Station::Contest {
   }
 
   /// There is a call for each trial. The last trial's is checked, being the last that is timed.
-  Result enter(const Calls& calls) {
+  /// The calls give the results of the steps from `first_step` on.
+  Result enter(const Calls& calls, size_t first_step = 0) {
     const Subject subject{static_cast<int>(calls.size()),
                           [&] { std::ranges::for_each(calls, &std::function<void()>::operator()); },
                           [&] { std::ranges::for_each(trials, &Trial::refill); },
@@ -48,7 +49,7 @@ class Station::Contest {
 
     Result result;
     const auto passes = [&](const char* when) {
-      const Json& record = result.checks[when] = check_->look();
+      const Json& record = result.checks[when] = check_->look(first_step);
       if (record.contains("failure"))
         result.failure = format("{} timing, {}", when, text_of(record["failure"]));
       return !result.failure;
@@ -136,7 +137,8 @@ Json Station::time_peer(Contest& contest, double own_us) {
       trial.drop_workspaces();
       calls.push_back(peer_->bind(trial));
     }
-    const auto [checks, failure, timing] = contest.enter(calls);
+    const auto [checks, failure, timing] =
+        contest.enter(calls, contest.trials[0].job().steps.size() - 1);
     if (failure) fail(*failure);
     peer.update({{"latency_us", timing.median_us()},
                  {"samples_us", timing.samples_us},

@@ -8,6 +8,12 @@ Strided Strided::transposed() const {
   return {data, type, device, 2, {shape[1], shape[0]}, {strides[1], strides[0]}};
 }
 
+Strided Strided::some_rows(int64_t first, int64_t count) const {
+  if (is_absent()) return *this;
+  void* start = static_cast<char*>(data) + first * strides[0] * type.bytes();
+  return {start, type, device, 2, {count, columns()}, strides};
+}
+
 Strided Strided::flat() const {
   if (is_absent()) return *this;
   const int64_t span = (rows() - 1) * strides[0] + (columns() - 1) * strides[1] + 1;

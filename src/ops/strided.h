@@ -28,6 +28,8 @@ struct Strided {
   int64_t columns() const { return shape[1]; }
   bool is_empty() const { return rows() == 0 || columns() == 0; }
   Strided transposed() const;
+  /// Of whole bytes. An absent one stays so.
+  Strided some_rows(int64_t first, int64_t count) const;
   /// All the memory from its first element to its last, as one dimension.
   Strided flat() const;
 };

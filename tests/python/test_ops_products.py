@@ -37,7 +37,7 @@ def tiling(request, target):
     """Two blocks take all the tiles, so that each has several rounds."""
     if not target.endswith("sm_90a"):
         pytest.skip("only Hopper's kernel has tilings")
-    _core.force_schedule((*request.param, 2, -1))
+    _core.force_schedule((*request.param, 2, -1, 2**30))
     yield request.param
     _core.force_schedule(None)
 
@@ -89,6 +89,14 @@ def test_each_tiling_in_bfloat16(tiling, transpose_b, monkeypatch):
     stored = b if transpose_b else b.T.contiguous()
     ref.assert_product(ops.matmul(a, stored, transpose_b), a, b)
     assert_no_remarks(lambda: ops.matmul(a, stored, transpose_b), monkeypatch)
+
+
+@each_tiling(quick=1)
+def test_a_long_product_takes_several_launches(tiling):
+    _core.force_schedule((*tiling, 2, -1, 128))
+    x, weight, bias = ref.varied(400, 384), checkpoint(72, 384), ref.varied(400, 72)
+    for given in (x, ops.quantize(x)):
+        assert_linear(ops.linear(given, weight, bias=bias), given, weight, bias=bias)
 
 
 @sweep(

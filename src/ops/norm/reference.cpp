@@ -9,6 +9,8 @@ namespace {
 constexpr double kError = 0x1p-19;
 /// Blocks of the backward pass on the largest machine, each of which keeps a row of sums.
 constexpr double kMostPartialSums = 4096;
+/// The elements by which short rows are made up to whole blocks.
+constexpr double kMostPadding = 2048;
 
 struct Moments {
   double mean = 0, factor = 1;
@@ -90,8 +92,8 @@ Reference norm_backward_reference(bool is_centred, const Matrix& dy, const Matri
 
   Reference reference{{{x.type, x.shape, dx}, sum_of_rows(x, to_weight)}};
   if (is_centred) reference.outcomes.push_back(sum_of_rows(x, to_bias));
-  const double partial_sums = std::min(static_cast<double>(x.rows()), kMostPartialSums);
-  reference.workspace_bytes = partial_sums * reference.outcomes[1].bytes() * (is_centred ? 2 : 1);
+  const double sums = std::min(x.elements(), kMostPartialSums * static_cast<double>(x.columns()));
+  reference.workspace_bytes = (sums + kMostPadding) * sizeof(float) * (is_centred ? 2 : 1);
   return reference;
 }
 

@@ -60,34 +60,50 @@ bool Multiplication::suits_ring(const Machine& machine) const {
 void Multiplication::run(Call& call, const Array& result, int64_t fewest, int64_t most) const {
   const Strided out = as_matrix(result);
   if (out.is_empty()) return;
-  const auto launch = [&](const auto& recipe, auto... more) {
+  if (call.is_rehearsal()) {
+    for (const int64_t rows : telling_row_counts())
+      launch(call, out, std::clamp(rows, fewest, most));
+    return;
+  }
+  const int64_t step =
+      suits_ring(call.machine())
+          ? choose_schedule(product, {a.rows(), columns(), a.columns()}, call.machine().processors)
+                .rows_at_once
+          : a.rows();
+  for (int64_t top = 0, count = 0; top < a.rows(); top += count) {
+    count = a.rows() - top < step + step / 2 ? a.rows() - top : step;
+    Multiplication part = *this;
+    part.a = a.some_rows(top, count);
+    part.a_scales = a_scales.some_rows(top, count);
+    if (product.has_bias_rows) part.bias = bias.some_rows(top, count);
+    part.launch(call, out.some_rows(top, count), count);
+  }
+}
+
+void Multiplication::launch(Call& call, const Strided& out, int64_t rows) const {
+  const auto start = [&](const auto& recipe, auto... more) {
     call.launch(recipe, {a, b, out, bias, a_scales.flat(), a_scales.strides[0], a_scales.strides[1],
                          b_scales.flat(), b_scales.strides[0], b_scales.strides[1], more...});
   };
-  const auto launch_for = [&](int64_t rows) {
-    if (call.machine().target.kind == Target::Host) {
-      const auto recipe = CpuRecipe::fitting(product, rows <= kFewRows, columns(), a.columns());
-      const auto [strips, panels] = choose_block(recipe, rows, columns(), cpu::thread_count());
-      return launch(recipe, strips, panels);
-    }
-    if (!suits_ring(call.machine())) return launch(PlainRecipe{product, rows <= kFewRows});
-    const auto [tiling, blocks, lead] =
-        choose_schedule(product, {rows, columns(), a.columns()}, call.machine().processors);
-    const Strided by_group = a_scales.transposed();
-    const bool can_load = !a_scales.is_absent() && a_scales.type == f32 && tiling.rows % 32 == 0;
-    const bool loads = can_load && by_group.strides[1] == 1 && by_group.strides[0] >= a.rows() &&
-                       suits_tma(by_group);
-    launch(RingRecipe{product, tiling, loads}, loads ? by_group : Strided(), least_amax, blocks,
-           lead);
-    // With other numbers of rows, the same layout may have another alignment.
-    if (call.is_rehearsal() && can_load && !are_a_scales_padded) {
-      const Strided padded = padded_like(a_scales).transposed();
-      launch(RingRecipe{product, tiling, !loads}, loads ? Strided() : padded, least_amax, blocks,
-             lead);
-    }
-  };
-  if (!call.is_rehearsal()) return launch_for(a.rows());
-  for (const int64_t rows : telling_row_counts()) launch_for(std::clamp(rows, fewest, most));
+  if (call.machine().target.kind == Target::Host) {
+    const auto recipe = CpuRecipe::fitting(product, rows <= kFewRows, columns(), a.columns());
+    const auto [strips, panels] = choose_block(recipe, rows, columns(), cpu::thread_count());
+    return start(recipe, strips, panels);
+  }
+  if (!suits_ring(call.machine())) return start(PlainRecipe{product, rows <= kFewRows});
+  const auto [tiling, blocks, lead, at_once] =
+      choose_schedule(product, {rows, columns(), a.columns()}, call.machine().processors);
+  const Strided by_group = a_scales.transposed();
+  const bool can_load = !a_scales.is_absent() && a_scales.type == f32 && tiling.rows % 32 == 0;
+  const bool loads = can_load && by_group.strides[1] == 1 && by_group.strides[0] >= a.rows() &&
+                     suits_tma(by_group);
+  start(RingRecipe{product, tiling, loads}, loads ? by_group : Strided(), least_amax, blocks, lead);
+  // With other numbers of rows, the same layout may have another alignment.
+  if (call.is_rehearsal() && can_load && !are_a_scales_padded) {
+    const Strided padded = padded_like(a_scales).transposed();
+    start(RingRecipe{product, tiling, !loads}, loads ? Strided() : padded, least_amax, blocks,
+          lead);
+  }
 }
 
 }  // namespace tilewright::ops

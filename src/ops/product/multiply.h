@@ -21,6 +21,8 @@ struct Multiplication {
   bool suits_ring(const Machine& machine) const;
   /// In a rehearsal, for any number of rows in a range.
   void run(Call& call, const Array& out, int64_t fewest = 1, int64_t most = INT64_MAX) const;
+  /// One kernel: that which suits so many rows.
+  void launch(Call& call, const Strided& out, int64_t rows) const;
 };
 
 /// `linear`, with the weight's tensors as they are given.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "ops/product/cost.h"
 #include "support/check.h"
@@ -89,6 +90,13 @@ Tiling remembered(const Product& product, Sizes sizes, int processors) {
       ->second.tiling;
 }
 
+/// About 1.5 ms of FP8, in rows whose tiles fill every round.
+int64_t rows_at_once(const Tiling& t, Sizes sizes, int processors) {
+  constexpr int64_t kProducts = 1'000'000'000'000;
+  const int64_t unit = t.rows * (processors / std::gcd(processors, pieces(sizes.n, t.columns)));
+  return unit * std::max<int64_t>(kProducts / sizes.n / sizes.k / unit, 1);
+}
+
 }  // namespace
 
 Schedule choose_schedule(const Product& product, Sizes sizes, int processors) {
@@ -106,6 +114,8 @@ Schedule choose_schedule(const Product& product, Sizes sizes, int processors) {
   if (schedule.blocks < 0) schedule.blocks = pieces(tiles, pieces(tiles, processors));
   schedule.blocks = std::min(schedule.blocks, tiles);
   if (schedule.lead < 0) schedule.lead = kUsualLead;
+  if (schedule.rows_at_once < 0)
+    schedule.rows_at_once = t.is_persistent() ? rows_at_once(t, sizes, processors) : sizes.m;
   return schedule;
 }
 

@@ -14,6 +14,9 @@ struct Schedule {
   Tiling tiling;
   int64_t blocks;
   int64_t lead;
+  /// If there are many more, they get further launches. Persistent blocks that run for long drift
+  /// apart, until one no longer finds in L2 what its neighbour has loaded.
+  int64_t rows_at_once = -1;
 };
 
 Schedule choose_schedule(const Product& product, Sizes sizes, int processors);
@@ -21,8 +24,8 @@ Schedule choose_schedule(const Product& product, Sizes sizes, int processors);
 /// Numbers of rows, among which every tiling that any number gets is chosen.
 std::vector<int64_t> telling_row_counts();
 
-/// For tests, and for measuring the model: this thread's products get this schedule. A count of
-/// blocks or a lead that is negative stands for the usual one.
+/// For tests, and for measuring the model: this thread's products get this schedule. A number
+/// that is negative stands for the usual one.
 void force_schedule(const std::optional<Schedule>& schedule);
 
 }  // namespace tilewright::ops

@@ -1,0 +1,126 @@
+// The runner's checks: that each operator passes them, and that a wrong one does not.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "bench/check.h"
+#include "bench/inputs.h"
+#include "bench/station.h"
+
+namespace tilewright::bench {
+namespace {
+
+Case case_of(const std::string& type, const std::string& args) {
+  Case c = read_case({{"type", type}, {"args", Json::parse(args)}}, "", "");
+  EXPECT_FALSE(c.refusal) << c.refusal->message;
+  return c;
+}
+
+class Checks : public testing::TestWithParam<DeviceId::Kind> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == DeviceId::Cuda && Device::cuda_count() == 0) GTEST_SKIP() << "no GPU";
+  }
+  static Device& device() { return Device::get({GetParam()}); }
+
+  /// `rms_norm`, after whose run `spoil` is given the stream and the result.
+  template <class Spoil>
+  Json measure_spoiled(Spoil spoil, int samples) {
+    static Spoil* current = nullptr;
+    current = &spoil;
+    ops::Operator wrong = *find_operator("rms_norm");
+    wrong.run = [](ops::Operator::Values v, const LaunchOptions& launch, const Loc&) {
+      (*current)(launch.stream, ops::rms_norm(std::get<TensorView>(v[0]), {}, {}, launch));
+    };
+    Case c = case_of("rms_norm", R"({"x": "fp32[40,128]", "eps": 1e-6})");
+    c.job.steps[0].op = &wrong;
+    const Settings settings{.protocol = "graph", .samples = samples};
+    return Station(device(), settings, Sensors()).measure(c);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Checks, testing::Values(DeviceId::Host, DeviceId::Cuda));
+
+TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
+  const std::string norm = R"("x": "bf16[2,3,200]", "weight": "fp32[200]", "eps": 1e-3)";
+  const std::vector<std::pair<std::string, std::string>> calls{
+      {"quantize", R"("x": "bf16[64,640]", "format": "e4m3", "scale": "fp32")"},
+      {"quantize", R"("x": "fp32[5,100]", "format": "e2m1")"},
+      {"quantize_in_place", R"("x": "fp16[5,100]", "format": "int8")"},
+      {"rms_norm_quantize", norm + R"(, "format": "e4m3")"},
+      {"swiglu_quantize",
+       R"("x": "bf16[5,400]", "limit": 3, "row_weights": "fp32[5]", "format": "int8")"},
+      {"rms_norm", norm},
+      {"layer_norm", norm + R"(, "bias": "bf16[200]")"},
+      {"rms_norm_backward", norm + R"(, "dy": "bf16[2,3,200]")"},
+      {"layer_norm_backward", norm + R"(, "dy": "bf16[2,3,200]")"},
+      {"matmul",
+       R"("a": "fp32[5,40]", "b": "fp32[40,24]", "bias": "fp32[5,24]", "activation": "gelu")"},
+      {"prepare_weight", R"("weight": "bf16[130,136]", "format": "fp8_block")"},
+      {"linear", R"("x": "bf16[3,144]", "weight": "e4m3[136,144]", "amax_floor": 0,
+                    "weight_scales": "fp32[2,2] scales", "activation": "silu")"}};
+  for (const ops::Operator& entry : ops::operators())
+    EXPECT_GT(std::ranges::count(calls, entry.name, &decltype(calls)::value_type::first), 0);
+  for (const auto& [type, args] : calls) {
+    const Case c = case_of(type, "{" + args + "}");
+    Trial trial(c.job, 1, device(), nullptr);
+    trial.run();
+    const Json record = Check(trial, INT64_MAX).look();
+    EXPECT_EQ(at(record, "/failure"), Json()) << args;
+    EXPECT_LE(static_cast<double>(trial.allocated_bytes()), c.cost.memory_bytes + 64) << args;
+  }
+}
+
+TEST_P(Checks, OneWrongElementRemovesTheMetrics) {
+  const Json outcome = measure_spoiled(
+      [](Stream stream, const ops::Array& y) { device().clear(y.data, sizeof(float), stream); }, 8);
+  EXPECT_EQ(outcome["reason"], "check_failed");
+  EXPECT_TRUE(
+      text_of(outcome["message"]).starts_with("before timing, result 0 of `rms_norm` has 0"));
+  EXPECT_TRUE(outcome["metrics"].empty());
+}
+
+TEST_P(Checks, ANanIsFoundWhereNoSampleLies) {
+  const float nan = std::numeric_limits<float>::quiet_NaN();
+  const Json outcome = measure_spoiled(
+      [&](Stream stream, const ops::Array& y) {
+        device().copy(static_cast<float*>(y.data) + 77, &nan, sizeof nan, stream);
+      },
+      1);
+  EXPECT_TRUE(text_of(outcome["message"]).ends_with("unwritten or not finite"));
+}
+
+TEST_P(Checks, AFaultOnlyInTheTimedCallsIsFound) {
+  int calls = 0;
+  const Json outcome = measure_spoiled(
+      [&](Stream stream, const ops::Array& y) {
+        if (++calls > 49) device().clear(y.data, sizeof(float), stream);  // 48 copies, and a check.
+      },
+      8);
+  EXPECT_TRUE(text_of(outcome["message"]).starts_with("after timing"));
+  EXPECT_TRUE(outcome["metrics"].empty());
+}
+
+TEST(Places, AreDistinctAndReachPastThirtyTwoBits) {
+  const std::vector<int64_t> places = places_to_check(65537, 65536, 64);
+  const std::set<int64_t> distinct(places.begin(), places.end());
+  EXPECT_EQ(distinct.size(), 64U);
+  for (const int64_t place : {0L, 65535L, (1L << 31) - 1, 1L << 31, 1L << 32, (1L << 32) + 65535})
+    EXPECT_TRUE(distinct.contains(place)) << place;
+  EXPECT_EQ(places_to_check(2, 3, 64), (std::vector<int64_t>{0, 1, 2, 3, 4, 5}));
+}
+
+TEST(Validation, HasEachFiniteBf16AsALargestMagnitude) {
+  const Case c = validation_cases().at(0);
+  const ops::Matrix x = values_of(std::get<Input>(c.job.steps[0]["x"]), 0);
+  std::set<std::pair<bool, double>> peaks;
+  for (int64_t row = 0; row < x.rows(); ++row) {
+    const double peak = x.at(row, row % x.columns());
+    ASSERT_TRUE(std::isfinite(peak) && std::abs(x.at(row, 5)) <= std::abs(peak));
+    peaks.emplace(std::signbit(peak), peak);
+  }
+  EXPECT_EQ(peaks.size(), 65280U);
+}
+
+}  // namespace
+}  // namespace tilewright::bench
