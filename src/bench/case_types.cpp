@@ -53,7 +53,9 @@ Step::Value read_value(Fields& args, const std::string& name, Parameter::Kind ki
     case Parameter::Integer: return args.integer(name);
     case Parameter::Real: return args.real(name);
     case Parameter::Flag: return args.flag(name, false);
-    case Parameter::Word: return args.word(name);
+    case Parameter::Word:
+      if (args.word(name) == "none") return {};
+      return (args.value(name) = usual_dtype(args.word(name))).get<std::string>();
     case Parameter::ElementType:
       if (const std::optional<Type> type = type_named(args.dtype(name))) return *type;
       throw Refusal{"invalid_args", format("`{}` must be the type of an element", name)};

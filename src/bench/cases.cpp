@@ -59,7 +59,8 @@ Json entries_of(Json content, const std::string& path) {
     fail(format("{}: must hold a list of cases, but holds {}", path, printable(dump(content))));
   std::vector<Json*> lists;
   for (const auto& field : content.items()) {
-    if (folded(field.key()) == "args") return Json::array({content});
+    if (folded(field.key()) == "args" || folded(field.key()) == "sources")
+      return Json::array({content});
     if (field.value().is_array()) lists.push_back(&field.value());
   }
   if (lists.size() != 1)
@@ -81,7 +82,7 @@ std::string brief(const Json& value) {
 }  // namespace
 
 Case read_case(Json entry, const std::string& list, const std::string& place) {
-  Case result{.list = list};
+  Case result{.list = list, .place = place};
   Json given_id;
   try {
     if (!entry.is_object()) {
@@ -91,6 +92,7 @@ Case read_case(Json entry, const std::string& list, const std::string& place) {
     Fields fields(entry, "", "invalid_case");
     read_identity(fields, result);
     if (fields.has("id")) given_id = fields.word("id");
+    result.ignored = fields.unasked();
     result.job = job_for(result.type, result.args);
     result.cost = cost_of(result.job);
   } catch (const Refusal& refusal) {

@@ -12,6 +12,8 @@ struct Case {
   std::string name;  ///< This and the sources are labels, which may be any text.
   std::set<std::string> sources;
   std::string list;
+  std::string place;                 ///< The file and the number, for messages.
+  std::vector<std::string> ignored;  ///< The keys beside `args` that mean nothing to us.
 
   std::optional<Refusal> refusal;
   Job job;  ///< Unless there is a refusal, like the next.
@@ -21,7 +23,6 @@ struct Case {
   bool is_invalid() const { return refusal && refusal->reason.starts_with("invalid_"); }
 };
 
-/// `place` starts the message about an entry that is invalid.
 Case read_case(Json entry, const std::string& list, const std::string& place);
 
 /// A file; or `builtin`, or `builtin:` and an operator. Throws an `Error` if it is no list.

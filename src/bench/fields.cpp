@@ -207,12 +207,18 @@ Fields Fields::object(const std::string& name) {
   return Fields(value(name), prefix_ + name + ".", reason_);
 }
 
-void Fields::finish() const {
+std::vector<std::string> Fields::unasked() const {
+  std::vector<std::string> names;
   for (const auto& field : object_.items()) {
-    if (asked_.contains(field.key())) continue;
-    throw Refusal{reason_, format("`{}{}` is not known; the fields are {}", prefix_,
-                                  printable(field.key()), fmt::join(asked_, ", "))};
+    if (!asked_.contains(field.key())) names.push_back(printable(field.key()));
   }
+  return names;
+}
+
+void Fields::finish() const {
+  if (unasked().empty()) return;
+  throw Refusal{reason_, format("`{}{}` is not known; the fields are {}", prefix_, unasked()[0],
+                                fmt::join(asked_, ", "))};
 }
 
 }  // namespace tilewright::bench

@@ -46,6 +46,7 @@ class Fields {
   Fields object(const std::string& name);
   Json& value(const std::string& name);
 
+  std::vector<std::string> unasked() const;
   /// Refuses any field that nobody has asked for.
   void finish() const;
 

@@ -24,6 +24,11 @@ std::vector<Json> values_of(const Case& c, std::string field) {
   return {};
 }
 
+bool is_number(const std::string& text) {
+  return (!text.empty() && text.find_first_not_of("0123456789") == std::string::npos) ||
+         Json::parse(text, nullptr, false).is_number();
+}
+
 std::partial_ordering compare(const Json& value, const std::string& wanted) {
   if (!value.is_number()) return usual_dtype(text_of(value)) <=> usual_dtype(wanted);
   const Json number = Json::parse(wanted, nullptr, false);
@@ -74,8 +79,10 @@ class Parser {
     for (const std::string_view relation : {"==", "<=", ">=", "=", "<", ">", "~"}) {
       if (take(relation)) return comparison(folded(first), relation);
     }
+    if (is_number(first)) fail(format("--filter: `{}` is compared with nothing", first));
     return [first](const Case& c) {
-      return std::ranges::any_of(std::array{"id", "name", "source"}, [&](const char* field) {
+      if (c.id == folded(first)) return true;
+      return std::ranges::any_of(std::array{"type", "name", "source"}, [&](const char* field) {
         return std::ranges::any_of(values_of(c, field),
                                    [&](const Json& value) { return holds(value, "~", first); });
       });
@@ -87,9 +94,15 @@ class Parser {
     const auto has_field = [&](const Case& c) { return !values_of(c, field).empty(); };
     if (std::ranges::none_of(cases_, has_field))
       fail(format("--filter: no case has a field `{}`", printable(field)));
+    const auto has_number = [&](const Case& c) {
+      return !c.is_invalid() && std::ranges::any_of(values_of(c, field), &Json::is_number);
+    };
     const bool orders = relation.starts_with('<') || relation.starts_with('>');
-    if (orders && !Json::parse(wanted, nullptr, false).is_number())
-      fail(format("--filter: `{}` needs a number, but has `{}`", relation, printable(wanted)));
+    const bool needs_number =
+        orders || (relation != "~" && std::ranges::any_of(cases_, has_number));
+    if (needs_number && !Json::parse(wanted, nullptr, false).is_number())
+      fail(format("--filter: `{}` needs a number, but has `{}`", printable(field),
+                  printable(wanted)));
     return [=](const Case& c) {
       return std::ranges::any_of(values_of(c, field),
                                  [&](const Json& value) { return holds(value, relation, wanted); });

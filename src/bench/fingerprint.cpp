@@ -17,7 +17,7 @@ Json fingerprint_of(const Plan& plan, const Settings& settings, const Json& mach
        {{"protocol", settings.protocol},
         {"samples", settings.samples},
         {"max_memory", or_null(settings.max_memory)},
-        {"timeout", settings.timeout_seconds},
+
         {"peer", settings.times_peer},
         {"allow_busy", settings.allows_busy}}},
       {"hardware", machine["hardware"]},

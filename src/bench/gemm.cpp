@@ -26,8 +26,8 @@ struct Scale {
 struct Operand {
   std::string dtype;
   std::optional<Scale> scale;
-  std::string input;     ///< The type that it arrives in, if that is said.
-  bool is_plain = true;  ///< Symmetric, and with at most one level of scales.
+  std::string input = "bf16";  ///< The type in which one that is quantised arrives.
+  bool is_plain = true;        ///< Symmetric, and with at most one level of scales.
 
   std::string str() const { return scale ? format("{}, {}", dtype, scale->str()) : dtype; }
 };
@@ -51,7 +51,7 @@ Operand read_descriptor(Fields fields) {
   if (fields.has("scale")) operand.scale = read_scale(fields.object("scale"));
   if (fields.has("scale2")) fields.value("scale"), read_scale(fields.object("scale2"));
   operand.is_plain = fields.flag("symmetric", true) && !fields.has("scale2");
-  operand.input = fields.dtype("input", "");
+  operand.input = fields.dtype("input", "bf16");
   fields.finish();
   return operand;
 }
@@ -96,7 +96,7 @@ std::optional<Type> as_float(std::string_view dtype) {
 
 Job of_floats(const Gemm& gemm, Type type) {
   if (gemm.a.scale || gemm.b.scale) refuse_operands(gemm, "scale_semantics_not_implemented");
-  if (!gemm.a.input.empty() && gemm.a.input != gemm.a.dtype) {
+  if (gemm.a.input != "bf16" && gemm.a.input != gemm.a.dtype) {
     throw Refusal{"operand_format_not_implemented",
                   format("`a.input` is {}, but `matmul` converts no operand", gemm.a.input)};
   }
@@ -118,7 +118,7 @@ Job of_fp8(const Gemm& gemm) {
   if (!of_a->is_known() || !of_a->has_rows(1) || !of_b->is_known() || !of_b->is_static ||
       !(of_b->has_rows(1) || of_b->has_rows(kGroup)))
     refuse_operands(gemm, "scale_semantics_not_implemented");
-  const std::string input = gemm.a.input.empty() ? "bf16" : gemm.a.input;
+  const std::string& input = gemm.a.input;
   if (of_a->is_static ? input != "e4m3" : !as_float(input)) {
     throw Refusal{"scale_semantics_not_implemented",
                   format("`a.input` is {}, but the library takes e4m3 with a static scale, and "

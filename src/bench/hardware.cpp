@@ -12,6 +12,7 @@
 #include "cpu/thread_pool.h"
 #include "cuda/device.h"
 #include "cuda/nvrtc.h"
+#include "support/files.h"
 
 namespace tilewright::bench {
 namespace {
@@ -47,6 +48,8 @@ std::string uuid_of(int index) {
 }
 
 Json describe_gpu(const Settings& settings) {
+  if (environment("CUDA_LAUNCH_BLOCKING").value_or("0") != "0")
+    fail("with CUDA_LAUNCH_BLOCKING set, the host's time would count: unset it");
   const DeviceProperties gpu = Device::get({DeviceId::Cuda, settings.device}).properties();
   int driver = 0;
   int major = 0;

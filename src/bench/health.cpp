@@ -19,12 +19,14 @@ std::optional<std::string> business(const Sensors& sensors) {
 }  // namespace
 
 Json inspect(const Sensors& sensors, bool allows_busy, std::chrono::milliseconds interval) {
-  std::optional<std::string> busy = business(sensors);
+  std::optional<std::string> busy;
   const bool can_tell = sensors.read(Processes) || sensors.read(Utilisation);
-  for (int tries = 1; tries < 5 && can_tell && !allows_busy; ++tries) {
-    std::this_thread::sleep_for(interval);
-    const std::optional<std::string> before = std::exchange(busy, business(sensors));
-    if (!before && !busy) break;
+  for (int readings = 0, idle = 0; readings < 5 && idle < 2 && can_tell && !allows_busy;
+       ++readings) {
+    if (readings > 0) std::this_thread::sleep_for(interval);
+    const std::optional<std::string> now = business(sensors);
+    idle = now ? 0 : idle + 1;
+    if (now || idle == 2) busy = now;
   }
 
   Json health{{"processes", or_unknown(sensors.read(Processes))},
@@ -38,8 +40,9 @@ Json inspect(const Sensors& sensors, bool allows_busy, std::chrono::milliseconds
   if (sensors.read(UncorrectedErrors) > 0 || sensors.read(RemappingIsDue) > 0) {
     health["objection"] =
         "its memory has had errors that ECC could not correct. See `nvidia-smi -q`";
-  } else if (busy && !allows_busy) {
-    health["objection"] = *busy + ". Wait, or choose another `--device`, or give `--allow-busy`";
+  } else if (busy) {
+    health["objection"] =
+        *busy + ". Wait; or start a new run with another `--device`, or `--allow-busy`";
   }
   return health;
 }

@@ -111,6 +111,14 @@ std::string describe(const Plan& plan, const Settings& settings) {
 std::string complaints(const Plan& plan) {
   constexpr size_t kMostLines = 10;
   std::string text;
+  std::set<std::string> ignored;
+  for (const Case& c : plan.cases) {
+    for (const std::string& key : c.ignored) {
+      if (ignored.size() < kMostLines && ignored.insert(key).second)
+        text += format("warning: {}: `{}` is ignored, being outside `args`\n",
+                       printable(c.place, 300), key);
+    }
+  }
   size_t count = 0;
   // A size of zero is common in lists that were enumerated, so other faults come first.
   for (const bool of_sizes : {false, true}) {

@@ -25,7 +25,7 @@ std::optional<Refusal> refusal_in_plan(const Case& c, const Settings& settings);
 
 /// Counts, reasons and memory.
 std::string describe(const Plan& plan, const Settings& settings);
-/// A line for each of the first invalid cases.
+/// A line for each of the first invalid cases, and ignored keys.
 std::string complaints(const Plan& plan);
 
 std::string in_bytes(double bytes);  ///< `1.5 GiB`

@@ -1,4 +1,4 @@
-// What `tilewright report` writes. Each series is compared with the first.
+// What `tilewright report` writes. Each series is compared with the first of its protocol.
 #pragma once
 
 #include "bench/series.h"

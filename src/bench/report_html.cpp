@@ -51,17 +51,17 @@ class Section {
   }
 
   std::string html() const {
-    Chart to_peer = ratios("Speed beside cuBLASLt",
-                           [](const Series&, const Row& row) { return row.to_peer(); });
-    Chart to_first =
-        ratios("Speed beside run " + all_[0].label,
-               [&](const Series& series, const Row& row) { return all_[0].speedup(series, row); });
+    Chart to_peer = ratios("Speed beside cuBLASLt", &Row::to_peer);
+    Chart to_first = ratios("Speed beside run " + members_[0]->label, &Row::to_baseline);
     const std::string peer = to_peer.html();
     return format(R"(<h2>Protocol {}</h2><div class="charts">{}{}{}</div>{})"
                   R"(<h3>Throughput against M</h3>{}<div class="charts small">{}</div>)",
                   escaped(members_[0]->protocol), roofline().html(), peer, to_first.html(),
                   peer.empty() ? "<p>No peer was timed, so there is no ratio to one.</p>" : "",
-                  peer.empty() ? "" : "<p>The dashed lines are cuBLASLt's.</p>", throughputs());
+                  peer.empty() ? ""
+                               : "<p>The dashed lines are cuBLASLt's, after our quantiser where A "
+                                 "needs one.</p>",
+                  throughputs());
   }
 
  private:
@@ -80,7 +80,7 @@ class Section {
     for (const Series* series : members_) {
       auto& curve = chart.curves.emplace_back(Chart::Curve{colour(*series), Chart::Curve::Dots});
       for (const auto& [id, row] : series->rows) {
-        if (const std::optional<double> y = ratio(*series, row); y && row.m > 0)
+        if (const std::optional<double> y = std::invoke(ratio, row); y && row.m > 0)
           curve.points.push_back(point(row.m, *y, row, series->label));
       }
     }
@@ -164,7 +164,7 @@ std::string to_html(const std::vector<Series>& all) {
   std::string html = std::string(kHead) + "<dl>";
   for (int i = 0; const Series& series : all) {
     html += format(R"(<dt class="c{}">{}</dt><dd>)", i++ % kColours, series.label);
-    for (const std::string& line : headlines(series, all[0])) html += escaped(line) + "<br>";
+    for (const std::string& line : headlines(series)) html += escaped(line) + "<br>";
     html += "</dd>\n";
   }
   html += "</dl>\n";

@@ -29,6 +29,8 @@ std::string csv_text(std::string_view text) {
   return cell + '"';
 }
 
+std::string caveats_of(const Row& row) { return format("{}", fmt::join(row.caveats, ", ")); }
+
 size_t width_of(std::string_view text) {
   return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
 }
@@ -44,15 +46,14 @@ Cells cells_of(const std::vector<Series>& all) {
     return std::tie(each.second->family, each.second->m, each.second->id);
   });
   Cells cells{{false, false, false, false, true, true, true, true, true, false},
-              {{"run", "case", "name", "status", "us", "TFLOP/s", "GB/s", "of cuBLASLt",
-                "of " + all[0].label, "note"}}};
+              {{"run", "case", "name", "status", "us", "TFLOP/s", "GB/s", "of cuBLASLt", "of first",
+                "note"}}};
   for (const auto& [series, row] : rows) {
     const std::string why = row->reason.empty() ? row->message : row->reason + ": " + row->message;
     cells.lines.push_back({all.size() > 1 ? series->label : "", row->type + " " + row->arguments,
                            row->name, row->status, fixed(row->latency_us, 1), rate(row->tflops()),
-                           rate(row->gbps()), fixed(row->to_peer(), 2),
-                           fixed(all[0].speedup(*series, *row), 2),
-                           row->was_throttled ? "throttled" : why});
+                           rate(row->gbps()), fixed(row->to_peer(), 2), fixed(row->to_baseline, 2),
+                           row->caveats.empty() ? why : caveats_of(*row)});
   }
   for (auto column = std::ssize(cells.is_number); column-- > 0;) {
     const auto is_blank = [&](const Line& line) { return line[column].empty(); };
@@ -81,7 +82,7 @@ std::string to_table(const std::vector<Series>& all) {
   }
   for (const Series& series : all) {
     std::string margin = format("\n{}: ", series.label);
-    for (const std::string& line : headlines(series, all[0]))
+    for (const std::string& line : headlines(series))
       text += std::exchange(margin, "   ") + printable(line, 1000) + "\n";
   }
   return text;
@@ -90,7 +91,7 @@ std::string to_table(const std::vector<Series>& all) {
 std::string to_csv(const std::vector<Series>& all) {
   std::string text =
       "run,backend,device,protocol,id,type,args,name,sources,testlist,scheme,status,reason,message,"
-      "m,latency_us,tflops,gbps,peer_latency_us,ratio_to_peer,ratio_to_first_run,throttled\r\n";
+      "m,latency_us,tflops,gbps,peer_latency_us,ratio_to_peer,ratio_to_first_run,caveats\r\n";
   for (const Series& series : all) {
     for (const Row* row : series.in_order()) {
       for (const std::string& label :
@@ -100,9 +101,9 @@ std::string to_csv(const std::vector<Series>& all) {
         text += csv_text(label) + ",";
       for (const std::optional<double> number :
            {std::optional(row->m), row->latency_us, row->tflops(), row->gbps(), row->peer_us,
-            row->to_peer(), all[0].speedup(series, *row)})
+            row->to_peer(), row->to_baseline})
         text += exact(number) + ",";
-      text += row->was_throttled ? "true\r\n" : "\r\n";
+      text += csv_text(caveats_of(*row)) + "\r\n";
     }
   }
   return text;

@@ -17,8 +17,8 @@ constexpr int kMostMebibytes = 512;
 
 /// Those that can change a time.
 constexpr auto kRecordedVariables =
-    std::to_array({"CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING",
-                   "LD_PRELOAD", "TILEWRIGHT_CC", "TILEWRIGHT_THREADS"});
+    std::to_array({"CUDA_VISIBLE_DEVICES", "CUDA_MODULE_LOADING", "LD_PRELOAD", "TILEWRIGHT_CC",
+                   "TILEWRIGHT_THREADS"});
 
 std::tm utc_now() { return fmt::gmtime(std::time(nullptr)); }
 std::string iso(const std::tm& time) { return format("{:%Y-%m-%dT%H:%M:%SZ}", time); }
@@ -90,6 +90,24 @@ Json results_of(const Journal& journal) {
   run["is_complete"] = at(run, "/cases") == rows.size() && std::ranges::none_of(rows, was_cut);
   run["finished_at"] = rows.empty() ? at(run, "/started_at") : at(rows.back(), "/finished_at");
   return {{"schema_version", "1"}, {"run", std::move(run)}, {"rows", std::move(rows)}};
+}
+
+std::vector<std::string> runs_in(const std::vector<std::string>& paths) {
+  std::error_code error;
+  const auto is_run = [&](const fs::path& folder) {
+    return fs::exists(folder / Journal::kFileName, error) ||
+           fs::exists(folder / kResultsFileName, error);
+  };
+  std::vector<std::string> runs;
+  for (const std::string& path : paths) {
+    std::set<std::string> inside;
+    for (const fs::path& entry : fs::directory_iterator(path, error)) {
+      if (is_run(entry)) inside.insert(entry);
+    }
+    if (inside.empty() || is_run(path)) inside = {path};
+    runs.insert(runs.end(), inside.begin(), inside.end());
+  }
+  return runs;
 }
 
 Json read_results(const std::string& path) {

@@ -19,6 +19,8 @@ Json row_of(const Case& c, std::string_view protocol, const Json& outcome);
 Json new_run(const Json& fingerprint, size_t cases);
 
 Json results_of(const Journal& journal);
+/// A folder that holds the folders of runs stands for those.
+std::vector<std::string> runs_in(const std::vector<std::string>& paths);
 /// From a folder's journal, or else from its result file; or from a result file by its own path.
 Json read_results(const std::string& path);
 

@@ -65,6 +65,7 @@ class Run {
       journal_.add_start(run);
       journal_.add(refused);
     }
+    say(describe(plan_, settings_));
     if (!events_.empty()) say(format("resuming, with {} cases to run\n", pending.size()));
     measure(pending);
     worker_.reset();
@@ -88,13 +89,18 @@ class Run {
 
   Json resumed() const {
     const Json fingerprint = fingerprint_of(plan_, settings_, machine_);
-    Json run = events_.empty() ? new_run(fingerprint, plan_.cases.size()) : journal_.run();
+    const Json now = new_run(fingerprint, plan_.cases.size());
+    Json run = events_.empty() ? now : journal_.run();
     const std::vector<std::string> changes = differences(at(run, "/fingerprint"), fingerprint);
     if (!changes.empty()) {
       fail(
           format("{} holds a run with another fingerprint:\n  {}\nhint: choose another `--out`; "
                  "`tilewright report` merges and compares runs",
                  folder_, fmt::join(changes, "\n  ")));
+    }
+    if (!events_.empty()) {
+      run["resumed"].push_back(
+          {{"started_at", now["started_at"]}, {"hostname", now["hostname"]}, {"env", now["env"]}});
     }
     run["limits"] = at(machine_, "/limits");
     return run;
@@ -169,6 +175,11 @@ class Run {
     const size_t left = plan_.cases.size() - results["rows"].size();
     say(format("{} ok, {} unsupported, {} failed{}: {}\n", counts["ok"], counts["unsupported"],
                counts["error"], left > 0 ? format(", {} not reached", left) : "", path));
+    for (const Json& row : results["rows"]) {
+      if (at(row, "/testlist") == "validate" && at(row, "/status") == "unsupported")
+        say(format("warning: {} was not checked: {}\n", printable(at(row, "/op/name")),
+                   printable(at(row, "/message"))));
+    }
     if (caught_signal() != 0) return 128 + caught_signal();
     return counts["error"] > 0 ? 1 : 0;
   }

@@ -50,6 +50,9 @@ Row read_row(const Json& given, const Json& run) {
     const Case c = read_case({{"type", row.type}, {"args", args}}, "", "");
     row.id = c.id;
     if (!c.refusal) work = work_of(c), work.erase("scheme");
+    // There a flat `fp8` has been quantised before the timer starts.
+    if (!c.refusal && at(c.args, "/dtype_a") == "fp8")
+      work["bytes"] = c.cost.moved_bytes - c.args["m"].get<double>() * c.args["k"].get<double>();
   }
 
   for (const Json& source : at(given, "/sources"))
@@ -63,7 +66,12 @@ Row read_row(const Json& given, const Json& run) {
   if (row.status != "ok") return row;
   row.latency_us = positive_at(given, "/metrics/latency_us");
   row.peer_us = positive_at(given, "/metrics/peer/latency_us");
-  row.was_throttled = at(given, "/metrics/telemetry/throttled") == true;
+  if (at(given, "/metrics/telemetry/throttled") == true) row.caveats.emplace_back("throttled");
+  if (at(given, "/metrics/peer/throttled") == true) row.caveats.emplace_back("peer throttled");
+  if (positive_at(given, "/metrics/telemetry/foreign_processes"))
+    row.caveats.emplace_back("GPU shared");
+  if (const std::string why = text_at(given, "/metrics/peer/message"); !why.empty())
+    row.message = "no peer: " + why;
   return row;
 }
 
@@ -76,17 +84,31 @@ void add(Series& series, Row row) {
 struct Part {
   Series series;
   Json conditions;
-  std::map<std::string, std::pair<double, std::set<std::string>>> shards;  ///< By sweep.
+  /// By the digest of a sweep and its number of shards.
+  std::map<std::pair<std::string, double>, std::set<std::string>> shards;
 };
 
-Part empty_part(const std::string& path, const Json& run, const std::string& backend) {
+/// OperatorX's own files name none, but only its October runner says whether it used a graph.
+std::string protocol_of(const Json& results) {
+  const Json& rows = results["rows"];
+  const auto tells = [](const Json& row) { return !at(row, "/metrics/cuda_graph").is_null(); };
+  return text_at(results, "/run/protocol",
+                 std::any_of(rows.begin(), rows.end(), tells) ? "october" : "august");
+}
+
+std::string device_of(const Json& run) {
+  const Json& hardware = at(run, "/fingerprint/hardware");
+  if (hardware.is_null())
+    return text_at(run, "/cluster", text_at(run, "/hostname", "unknown").c_str());
+  return format("{} ({})", text_at(hardware, "/name"), text_at(hardware, "/target"));
+}
+
+Part empty_part(const std::string& path, const Json& results, const std::string& backend) {
+  const Json& run = results["run"];
   const Json& fingerprint = at(run, "/fingerprint");
   Part part{{.backend = backend,
-             .protocol = text_at(run, "/protocol", "unknown"),
-             .device = fingerprint.is_null()
-                           ? text_at(run, "/cluster", "unknown")
-                           : format("{} ({})", text_at(fingerprint, "/hardware/name"),
-                                    text_at(fingerprint, "/hardware/target")),
+             .protocol = protocol_of(results),
+             .device = device_of(run),
              .origins = {path},
              .gbps_limit = positive_at(run, "/limits/gbps")}};
   for (const auto& limit : at(run, "/limits/tflops").items()) {
@@ -94,10 +116,12 @@ Part empty_part(const std::string& path, const Json& run, const std::string& bac
       part.series.tflops_limits[limit.key()] = *tflops;
   }
   if (at(run, "/is_complete") == false) part.series.notes = {format("{} has not finished", path)};
-  part.conditions = {part.series.device, at(fingerprint, "/build"),
-                     at(fingerprint, "/hardware/threads"), at(run, "/software")};
-  part.shards[text_at(fingerprint, "/plan/digest")] = {
-      positive_at(fingerprint, "/plan/shards").value_or(1), {text_at(fingerprint, "/plan/shard")}};
+  part.conditions = {at(fingerprint, "/build"), at(fingerprint, "/settings"),
+                     at(fingerprint, "/hardware/threads"), at(run, "/software"),
+                     at(run, "/operatorx_version")};
+  const double shards = positive_at(fingerprint, "/plan/shards").value_or(1);
+  part.shards[{text_at(fingerprint, "/plan/digest"), shards}] = {
+      text_at(fingerprint, "/plan/shard")};
   return part;
 }
 
@@ -109,16 +133,17 @@ std::vector<Part> read_parts(const std::string& path) {
     if (!at(row, "/op/type").is_string()) fail(format("{}: row {} has no `op.type`", path, number));
     const std::string backend = text_at(row, "/op/backend", "unknown");
     auto part = std::ranges::find(parts, backend, [](const Part& p) { return p.series.backend; });
-    if (part == parts.end()) part = parts.insert(part, empty_part(path, run, backend));
+    if (part == parts.end()) part = parts.insert(part, empty_part(path, results, backend));
     add(part->series, read_row(row, run));
     ++number;
   }
-  if (parts.empty()) parts.push_back(empty_part(path, run, "tilewright"));
+  if (parts.empty()) parts.push_back(empty_part(path, results, "tilewright"));
   return parts;
 }
 
 bool belong_together(const Part& a, const Part& b, bool merges_all) {
-  if (a.series.backend != b.series.backend || a.series.protocol != b.series.protocol) return false;
+  const auto kind = [](const Series& s) { return std::tie(s.backend, s.protocol, s.device); };
+  if (kind(a.series) != kind(b.series)) return false;
   const auto is_shared = [&](const auto& row) { return a.series.rows.contains(row.first); };
   return merges_all ||
          (a.conditions == b.conditions && std::ranges::none_of(b.series.rows, is_shared));
@@ -127,18 +152,24 @@ bool belong_together(const Part& a, const Part& b, bool merges_all) {
 void merge(Part& into, Part part) {
   Series& series = into.series;
   if (into.conditions != part.conditions)
-    series.notes.push_back(format("{} has another build or device", part.series.origins[0]));
+    series.notes.push_back(
+        format("{} has another build or other settings", part.series.origins[0]));
   series.origins.push_back(part.series.origins[0]);
   std::ranges::move(part.series.notes, std::back_inserter(series.notes));
   for (auto& [id, row] : part.series.rows) add(series, std::move(row));
-  for (auto& [sweep, shards] : part.shards) {
-    into.shards[sweep].first = shards.first;
-    into.shards[sweep].second.merge(shards.second);
-  }
+  for (auto& [sweep, shards] : part.shards) into.shards[sweep].merge(shards);
 }
 
 std::optional<double> quotient(std::optional<double> a, std::optional<double> b) {
   return a > 0 && b ? std::optional(*a / *b) : std::nullopt;
+}
+
+void compare(Series& series, const Series& baseline) {
+  series.baseline = baseline.label;
+  for (auto& [id, row] : series.rows) {
+    if (&series != &baseline && baseline.rows.contains(id))
+      row.to_baseline = quotient(baseline.rows.at(id).latency_us, row.latency_us);
+  }
 }
 
 template <class Ratio>
@@ -168,15 +199,9 @@ std::vector<const Row*> Series::in_order() const {
   return all;
 }
 
-std::optional<double> Series::speedup(const Series& other, const Row& row) const {
-  const auto own = rows.find(row.id);
-  if (&other == this || other.protocol != protocol || own == rows.end()) return std::nullopt;
-  return quotient(own->second.latency_us, row.latency_us);
-}
-
 std::vector<Series> read_series(const std::vector<std::string>& paths, bool merges_all) {
   std::vector<Part> parts;
-  for (const std::string& path : paths) {
+  for (const std::string& path : runs_in(paths)) {
     for (Part& part : read_parts(path)) {
       const auto home = std::ranges::find_if(
           parts, [&](const Part& earlier) { return belong_together(earlier, part, merges_all); });
@@ -186,22 +211,23 @@ std::vector<Series> read_series(const std::vector<std::string>& paths, bool merg
   std::vector<Series> all;
   for (Part& part : parts) {
     for (const auto& [sweep, shards] : part.shards) {
-      if (static_cast<double>(shards.second.size()) < shards.first)
+      if (static_cast<double>(shards.size()) < sweep.second)
         part.series.notes.push_back(
-            format("only {} of {:.0f} shards", shards.second.size(), shards.first));
+            format("only {} of {:.0f} shards", shards.size(), sweep.second));
     }
     part.series.label = std::string(1 + all.size() / 26, static_cast<char>('A' + all.size() % 26));
-    all.push_back(std::move(part.series));
+    Series& series = all.emplace_back(std::move(part.series));
+    compare(series, *std::ranges::find(all, series.protocol, &Series::protocol));
   }
   return all;
 }
 
-std::vector<std::string> headlines(const Series& series, const Series& first) {
+std::vector<std::string> headlines(const Series& series) {
   std::map<std::string, size_t> counts;
-  size_t throttled = 0;
+  std::map<std::string, size_t> caveats;
   for (const auto& [id, row] : series.rows) {
     ++counts[row.reason.empty() ? row.status : format("{} ({})", row.status, row.reason)];
-    throttled += row.was_throttled ? 1 : 0;
+    for (const std::string& caveat : row.caveats) ++caveats[caveat];
   }
   std::vector<std::string> parts;
   for (const auto& [status, count] : counts) parts.push_back(format("{} {}", count, status));
@@ -209,11 +235,12 @@ std::vector<std::string> headlines(const Series& series, const Series& first) {
       format("{} on {}, protocol {}, from {}", series.backend, series.device, series.protocol,
              fmt::join(series.origins, ", ")),
       format("{} cases: {}", series.rows.size(), fmt::join(parts, ", "))};
-  if (throttled > 0) lines.push_back(format("{} were timed on a throttled device", throttled));
+  for (const auto& [caveat, count] : caveats)
+    lines.push_back(format("{}: {} cases", caveat, count));
   add_mean(lines, series, "cuBLASLt", [](const Row& row) { return row.to_peer(); });
-  add_mean(lines, series, first.label, [&](const Row& row) { return first.speedup(series, row); });
-  if (series.protocol != first.protocol)
-    lines.push_back(format("not compared with {}, which has another protocol", first.label));
+  add_mean(lines, series, series.baseline, [](const Row& row) { return row.to_baseline; });
+  if (series.baseline == series.label && series.label != "A")
+    lines.emplace_back("not compared with the runs above, which have other protocols");
   lines.insert(lines.end(), series.notes.begin(), series.notes.end());
   return lines;
 }

@@ -92,7 +92,7 @@ Json Station::measure(const Case& c) {
     const Poller poller(std::chrono::seconds(1), [&] { company.read(sensors_); });
     outcome = check_and_time(c);
   } catch (const ArgumentError& error) {
-    return unsupported({"invalid_args", message_of(error)});
+    return unsupported({"invalid_args", format("{}: {}", c.place, message_of(error))});
   }
   if (outcome["status"] != "ok" || !c.job.is_timed) return outcome;
   if (const auto objection = company.objection(settings_.allows_busy))

@@ -69,12 +69,12 @@ Timing Timer::in_rotation(const Handle& graph, const Subject& subject) {
 Timing Timer::sample(const Handle& graph, const Subject& subject, int count,
                      const std::function<void(int)>& before_each) {
   Timing timing;
-  subject.poison();
   std::vector<std::pair<Handle, Handle>> events;
   {
     const Poller poller(5ms, [&] { timing.clocks.read(sensors_); });
     for (int i = 0; i < count; ++i) {
       subject.restore();
+      if (i == count - 1) subject.poison();
       before_each(i);
       Handle start = device_.record_event(stream_);
       device_.replay(graph, stream_);

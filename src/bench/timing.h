@@ -14,7 +14,7 @@ struct Subject {
   std::function<void()> enqueue;  ///< All the calls. It must allocate nothing.
   std::function<void()>
       restore;                   ///< Before each sample: undoes what the calls did to their inputs.
-  std::function<void()> poison;  ///< After the warm-up.
+  std::function<void()> poison;  ///< Before the last sample, whose results are checked.
 };
 
 struct Timing {

@@ -81,6 +81,7 @@ void Trial::refill() const {
 void Trial::poison_results() const {
   for (const Tensors& own : tensors_) {
     for (const ops::Array& result : own.results) poison(result, stream_);
+    for (const ops::Array& workspace : own.workspaces) poison(workspace, stream_);
   }
 }
 

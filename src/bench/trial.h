@@ -14,7 +14,7 @@ class Trial final : public Caller {
   void run();
   /// Gives back their values to the inputs that a run updates.
   void refill() const;
-  /// Overwrites the results, so that an element that no later run writes is noticed.
+  /// Overwrites the results and the workspaces, so that what no later run writes is noticed.
   void poison_results() const;
   void drop_workspaces();
 

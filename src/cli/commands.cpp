@@ -59,16 +59,14 @@ int Bench::run() {
 
   const bench::Plan plan = bench::make_plan(selection);
   std::fputs(bench::complaints(plan).c_str(), stderr);
-  if (only_plans) {
-    print(bench::describe(plan, settings));
-    return 0;
-  }
-  return bench::run(plan, settings, out);
+  if (!only_plans) return bench::run(plan, settings, out);
+  print(bench::describe(plan, settings));
+  return 0;
 }
 
 int Report::run() const {
   const std::string extension = bench::folded(fs::path(out).extension().string());
-  if (extension == ".json" || extension == ".sqlite")
+  if (extension == ".json" || extension == ".sqlite" || fs::path(out).filename() == "lock")
     fail(format("{} is named like a run's own files: end it in .txt, .csv or .html", out));
   const std::vector<bench::Series> all = bench::read_series(paths, merges_all);
   const std::string chosen = style.empty() ? extension : "." + style;

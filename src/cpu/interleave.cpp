@@ -59,15 +59,14 @@ class Interleaver {
   }
 
   /// Only the last statement of a trip can wait for the next trips. x86 packs several vectors more
-  /// cheaply than it narrows each, except that AVX-512 is quick at 16 bits.
+  /// cheaply than it narrows each, and streams whole registers faster.
   bool is_narrow_store(const Stmt& stmt) const {
     const auto* store = stmt.as<Store>();
     if (store == nullptr || &stmt != &loop_.body.back() || !cpu_.is_x86()) return false;
     const Expr& target = store->target;
     const Type type = target.type();
-    const bool is_narrow = type.bits == 8 || (type.bits == 16 && !cpu_.has(Cpu::Avx512));
-    if (type.lanes != cpu_.lanes() || !is_narrow || type.is_bool() || target->args.size() > 1 ||
-        target->buffer->type.lanes > 1)
+    if (type.lanes != cpu_.lanes() || (type.bits != 8 && type.bits != 16) || type.is_bool() ||
+        target->args.size() > 1 || target->buffer->type.lanes > 1)
       return false;
     const std::set<const void*> inner = bound_in(loop_.body);
     const auto changes = [&](const Expr& e) {

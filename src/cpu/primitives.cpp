@@ -283,6 +283,9 @@ constexpr Primitive kPrimitives[] = {
     {"inorder", "u8x16", Register, kAvx512, "u32$(u32$ x)",
      "return SHUFFLE(u32$, x, x, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);"},
     {"inorder", "u8", Register, kAvx2, "u32$(u32$ x)", "return SHUFFLE(u32$, x, x, 0, 4, 1, 5, 2, 6, 3, 7);"},
+    {"join", "u16x16", Register, kAvx512, kJoinTwo,
+     "u32$ places = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};\n"
+     "__asm__(\"vpermt2w %2, %1, %0\" : \"+v\"(a) : \"v\"(places * 0x40004 + 0x20000), \"v\"(b)); return a;"},
     {"join", "u16", Register, kAvx2, kJoinTwo, "return tw_inorder_u16$(tw_squeeze_u16$(a & 0xFFFF, b & 0xFFFF));"},
     {"join", "u8", Register, kAvx2, "u32$(u32$ a, u32$ b, u32$ c, u32$ d)",
      "return tw_inorder_u8$(tw_squeeze_u8$(tw_squeeze_u16$(a & 255, b & 255), tw_squeeze_u16$(c & 255, d & 255)));"},
@@ -292,6 +295,11 @@ constexpr Primitive kPrimitives[] = {
      "u32 r; __asm__(\"vpmovmskb %1, %0\" : \"=r\"(r) : \"x\"(x)); return r;"},
     {"unordered", "", Register, kAvx2, "i32$(f32$ a, f32$ b)",
      "i32$ r; __asm__(\"vcmpunordps %2, %1, %0\" : \"=x\"(r) : \"x\"(a), \"x\"(b)); return r;"},
+    {"encodeall", "bf16x16", Register, kAvx512, kEncodeTwo, "return tw_join_u16$(tw_encode_@$(a), tw_encode_@$(b));"},
+    {"encodeall", "f16x16", Register, kAvx512, kEncodeTwo,
+     "a = (f32$)tw_unlessnan_f32$(a, (u32$)a, 0x7FFFFFFF), b = (f32$)tw_unlessnan_f32$(b, (u32$)b, 0x7FFFFFFF);\n"
+     "__asm__(\"vcvtps2ph $$0, %0, %t0\\n\\tvcvtps2ph $$0, %1, %t1\\n\\tvinsertf64x4 $$1, %t1, %0, %0\" : \"+v\"(a), \"+v\"(b));\n"
+     "return (u32$)a;"},
     {"encodeall", "bf16", Register, kAvx2, kEncodeTwo,
      "if (RARELY(tw_any_i32$(tw_unordered_f32$(a, b)))) return tw_encodeslowly_@$(a, b);\n"
      "u32$ order = {0x05040100, 0x0D0C0908, 0x07060302, 0x0F0E0B0A}, low, high;\n"

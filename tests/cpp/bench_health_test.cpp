@@ -44,6 +44,7 @@ TEST(Health, ABusyOrFaultyDeviceIsRefused) {
   EXPECT_TRUE(objection(Scripted{{Processes, {2}}}).starts_with("2 other processes"));
   EXPECT_TRUE(objection(Scripted{{Utilisation, {40}}}).starts_with("it is 40% busy"));
   EXPECT_EQ(objection(Scripted{{Utilisation, {40, 10, 0}}}), "");
+  EXPECT_NE(objection(Scripted{{Utilisation, {0, 0, 9, 0, 9, 0}}}), "");
   EXPECT_EQ(objection(Scripted{{Processes, {2}}}, true), "");
   EXPECT_NE(objection(Scripted{{UncorrectedErrors, {1}}}, true), "");
   EXPECT_NE(objection(Scripted{{RemappingIsDue, {1}}}), "");

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from runner import EXAMPLE, command, gemm, operand, rows_of, save
+from runner import EXAMPLE, command, gemm, operand, rows_of, save, start
 
 from tilewright import _core
 
@@ -135,7 +135,8 @@ def test_a_file_that_is_no_list_is_refused(tmp_path, content, message):
         *(([EXAMPLE, "--plan", "--max-memory", s], "must be a size") for s in ("G", "1X", "nan")),
         ([EXAMPLE, "--plan", "--filter", "rows < 4"], "no case has a field `rows`"),
         ([EXAMPLE, "--plan", "--filter", "(m < 4"], "expected `\\)` at the end"),
-        ([EXAMPLE, "--plan", "--filter", "m < few"], "needs a number"),
+        ([EXAMPLE, "--plan", "--filter", "m != 4k"], "`m` needs a number"),
+        ([EXAMPLE, "--plan", "--filter", "m <= 4,096"], "`096` is compared with nothing"),
         ([EXAMPLE, "--plan", "--filter", "m > 1e9"], "none of 6 cases"),
         ([EXAMPLE, "--out", "out", "--target", "sim"], "must be `cuda` or `cpu`"),
         ([EXAMPLE, "--out", "out", "--target", "tpu"], "no target `tpu`"),
@@ -181,6 +182,17 @@ def test_a_plan_shows_counts_reasons_and_memory(tmp_path):
     reasons = ["invalid_dimensions", "operand_format_not_implemented", "skipped_memory"]
     assert [line[1] for line in lines[2:]] == reasons
     assert not (tmp_path / "out").exists()
+
+
+def test_a_key_outside_the_arguments_gets_a_warning(tmp_path):
+    with start("bench", save(tmp_path, [{**gemm(), "dtype_a": "fp8"}]), "--plan") as process:
+        assert "case 1: `dtype_a` is ignored" in process.communicate()[1]
+
+
+def test_words_may_be_spelled_as_dtypes(tmp_path):
+    args = {"x": "torch.bfloat16[4, 128]", "format": "FP8", "scale": "float32"}
+    (row,) = planned(tmp_path, [{"type": "quantize", "args": args}])
+    assert row["op"]["args"] == {"x": "bf16[4,128]", "format": "e4m3", "scale": "fp32"}
 
 
 def test_the_built_in_list_has_every_operator():

@@ -43,7 +43,7 @@ def lines_of(*words):
 
 
 def result_file(folder, name, latencies, protocol="october", day=1, peer=None):
-    """As OperatorX writes one, with a protocol and a peer as we add them."""
+    """The least that a report needs of one."""
     rows = [
         {
             "op": {**gemm(m, 1000, 1000), "backend": "torch"},
@@ -62,8 +62,31 @@ def test_shards_merge_and_a_missing_one_is_noticed(tmp_path):
     for i, out in enumerate(shards):
         command("bench", cases, "--out", out, "--shard", f"{i}/3", *QUICK)
     assert [(line["run"], line["m"]) for line in lines_of(*shards)] == [("A", m) for m in "123456"]
-    assert "shards" not in command("report", *shards).partition("6 cases: 6 ok")[2]
+    assert command("report", tmp_path).endswith("6 cases: 6 ok\n")
     assert "only 2 of 3 shards" in command("report", *shards[:2])
+    command("bench", cases, "--out", tmp_path / "lax", "--shard", "2/3", "--samples", "1", *QUICK)
+    assert {line["run"] for line in lines_of(*shards[:2], tmp_path / "lax")} == {"A", "B"}
+
+
+def test_operatorx_s_files_show_their_protocol_and_machine(tmp_path):
+    def theirs(name, m=1, host="a", **metrics):
+        op = {**gemm(m, 1000, 1000, dtype_a="fp8", dtype_b="fp8"), "backend": "torch"}
+        rows = [{"op": op, "status": "ok", "metrics": {"latency_us": 1, **metrics}}]
+        return save(
+            tmp_path, {"schema_version": "1", "run": {"hostname": host}, "rows": rows}, name
+        )
+
+    files = (
+        theirs("0"),
+        theirs("1", cuda_graph=True),
+        theirs("2", 1000, "b"),
+        theirs("3", cuda_graph=False),
+    )
+    lines = lines_of(*files)
+    assert [line["protocol"] for line in lines] == ["august", "october"] * 2
+    assert [line["ratio_to_first_run"] for line in lines] == ["", "", "", "1"]
+    assert float(lines[2]["gbps"]) == pytest.approx(4000, abs=1)
+    assert len({line["run"] for line in lines_of(*files, "--merge")}) == 3
 
 
 def test_runs_are_compared_only_within_a_protocol(tmp_path):
@@ -72,7 +95,7 @@ def test_runs_are_compared_only_within_a_protocol(tmp_path):
     other = result_file(tmp_path, "other.json", {1: 1}, protocol="graph")
     table = command("report", old, new, other)
     assert "4.000 of A's speed: the geometric mean of 2, from 2.00 to 8.00" in table
-    assert "1.000 of cuBLASLt's speed" in table and "not compared with A" in table
+    assert "1.000 of cuBLASLt's speed" in table and "not compared with" in table
     lines = {(line["run"], line["m"]): line for line in lines_of(old, new, other)}
     assert float(lines["A", "500"]["tflops"]) == pytest.approx(25)
     assert [lines[key]["ratio_to_first_run"] for key in [("B", "1"), ("B", "7"), ("C", "1")]] == [

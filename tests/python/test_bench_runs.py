@@ -57,7 +57,7 @@ def worker_of(process):
 def under_way(*words):
     """A run that has finished a case, and is in the middle of another."""
     with start("bench", *words) as process:
-        assert finished(process.stdout.readline())
+        assert any(finished(line) for line in process.stdout)
         yield process
 
 

@@ -23,6 +23,8 @@ double activate(std::string_view name, double x) {
 double slack_of_sum(Type multiplied, double count, double magnitudes, double squares) {
   // Hopper cuts each of a group's terms 13 bits below the largest, or below the running sum.
   if (multiplied == e4m3) return 3 * std::sqrt(squares * kScaleGroup) * 0x1p-13;
+  // Its roundings cancel in part, whereas the tensor cores cut their sums towards zero.
+  if (multiplied == f32) return std::sqrt(squares) * 0x1p-21 * (2 + std::sqrt(count));
   const double of_operands = multiplied == tf32 ? std::sqrt(squares) * 0x1p-7 : 0;
   return magnitudes * 0x1p-23 * (4 + std::sqrt(count)) + of_operands;
 }
