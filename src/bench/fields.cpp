@@ -144,7 +144,7 @@ bool Fields::flag(const std::string& name, std::optional<bool> otherwise) {
   if (otherwise && !has(name)) return *otherwise;
   const Json given = unquoted(value(name));
   if (!given.is_boolean() && given != 0 && given != 1) refuse(name, "true or false");
-  return value(name) = given == true || given == 1;
+  return value(name) = given.is_boolean() ? given.get<bool>() : given == 1;
 }
 
 std::string Fields::word(const std::string& name, const char* otherwise) {

@@ -202,7 +202,7 @@ For with_prefetches(For loop) {
                                    ? pieces(elements_in(kLineBytes, load), step_of(load, loop))
                                    : 1;
       block.emplace_back(
-          If{loop.var % per_line == 0, {prefetch(load->buffer, ahead, stmt.loc(), true)}},
+          If{loop.var % per_line == 0, {prefetch(load->buffer, ahead, stmt.loc(), "near")}},
           stmt.loc());
     });
     block.push_back(stmt);
@@ -250,7 +250,7 @@ Block prefetch_next_rows(const Block& block) {
       const int64_t step = step_of(store->target, loop);
       const Expr start = known->args[0] + cast(i64, loop.var) * step;
       for (int64_t at = 0; at < step; at += elements_in(kLineBytes, known))
-        loop.body.insert(loop.body.begin(), prefetch(known->buffer, start + at, old.loc()));
+        loop.body.insert(loop.body.begin(), prefetch(known->buffer, start + at, old.loc(), "run"));
       next = {};
       return loop;
     }));
@@ -285,9 +285,9 @@ Block past_the_caches(const For& loop, const std::set<Buffer>& read, const Loc& 
 
 }  // namespace
 
-Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, bool is_near) {
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, const char* manner) {
   Call call{Intrinsic::Prefetch, {make_expr(Op::Address, u64, {cast(i64, offset)}, buffer)}};
-  if (is_near) call.text = "near";
+  call.text = manner;
   return {std::move(call), loc};
 }
 

@@ -9,9 +9,10 @@ namespace tilewright::cpu {
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kSecondCacheBytes = int64_t{1} << 20;
 
-/// Into the second cache, or the first if it `is_near`; then the call's text is `near`. The offset
-/// need not be within bounds.
-Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, bool is_near = false);
+/// Into the second cache. The `manner` is the call's text: `near` is into the first, and `run` is
+/// for a caller that goes on through memory, and may fetch a later line. The offset need not be
+/// within bounds.
+Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, const char* manner = "");
 
 /// Where a serial loop loads tiles and then multiplies, the micro-kernels of one trip share out the
 /// prefetches for the next. Each such `Multiply` becomes the last statement of a `Parallel`, whose

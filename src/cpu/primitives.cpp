@@ -422,6 +422,11 @@ constexpr Primitive kPrimitives[] = {
     {"prefetchnear", "", Scalar, kAvx2, "void(@ address)",
      "__asm__ volatile(\"prefetcht0 %0\" : : \"m\"(*(u8*)address));"},
     {"prefetchnear", "", Scalar, kAll, "void(@ address)", "__builtin_prefetch((void*)address);"},
+    // One line of a long run. Intel's servers fetch faster from four pages in turn; Zen 3 does not.
+    {"prefetchrun", "", Scalar, kAvx512, "void(@ address)",
+     "@ line = address / 64 % 256;\n"
+     "tw_prefetch_@((address / 16384 + 1) * 16384 + line % 4 * 4096 + line / 4 * 64);"},
+    {"prefetchrun", "", Scalar, kAll, "void(@ address)", "tw_prefetch_@(address);"},
     {"prefetch", "", Scalar, kAll, "void(@ address)", "__builtin_prefetch((void*)address, 0, 2);"},
     {"loadslowly", "", Vector, kAll, kMaskedLoad,
      "~$ r; for (int i = 0; i < #; ++i) r[i] = mask[i] ? tw_load_@(p, at + i) : 0; return r;"},

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
-from runner import EXAMPLE, command, gemm, operand, rows_of, save, start
 
+from runner import EXAMPLE, command, gemm, operand, rows_of, save, start
 from tilewright import _core
 
 FP8 = {"a": operand(1, False), "b": operand(128, True)}

@@ -8,6 +8,7 @@ import sqlite3
 from html.parser import HTMLParser
 
 import pytest
+
 from runner import QUICK, ROOT, command, events, gemm, results, save
 
 STORED = ROOT / "tests/data/bench"

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from runner import (
     COMMAND,
     EXAMPLE,
@@ -28,7 +29,6 @@ from runner import (
     save,
     start,
 )
-
 from tilewright import _core
 
 
@@ -202,7 +202,8 @@ FULL_DISK = r"""
 ssize_t pwrite64(int file, const void* from, size_t size, off_t at) {
   static int writes;
   if (writes++ >= atoi(getenv("WRITES"))) return errno = ENOSPC, -1;
-  return ((ssize_t (*)(int, const void*, size_t, off_t))dlsym(RTLD_NEXT, "pwrite64"))(file, from, size, at);
+  typeof(pwrite64)* real = dlsym(RTLD_NEXT, "pwrite64");
+  return real(file, from, size, at);
 }
 """
 
