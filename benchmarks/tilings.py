@@ -17,6 +17,7 @@ from tilewright import ArgumentError, _core, ops
 from timing import rotate, rotation_microseconds
 
 MORE_WEIGHTS = [(576, 7168), (2112, 7168), (32768, 512), (1024, 4096), (4096, 4096)]
+MORE_WEIGHTS += [(768, 7168), (1152, 7168), (1536, 7168), (1536, 3072), (3072, 6144), (256, 4096)]
 ROWS = [1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096]
 PROCESSORS = 132
 

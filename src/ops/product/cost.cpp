@@ -1,5 +1,6 @@
-// The constants are a least-squares fit to what `benchmarks/tilings.py --record` measures, weighted
-// toward the fastest tilings of each shape. Only differences between tilings mean anything.
+// The constants are fitted to what `benchmarks/tilings.py --record` measures, so that the choice
+// for each shape loses least against its fastest tiling. Only differences between tilings mean
+// anything.
 #include "ops/product/cost.h"
 
 #include <cmath>
@@ -37,6 +38,10 @@ struct Costs {
       narrow_store;  ///< For each element, and each further piece of a line that it is stored in.
   double crowded;    ///< If no block of the next kernel can start before one of these ends.
   double paired;     ///< If a cluster is two blocks, and a multiprocessor has room for two.
+  // Shares of the whole time, where several rows of tiles read the same columns of `b`.
+  double ragged;  ///< If the last column of tiles is empty.
+  double busy;    ///< If every multiprocessor has a block.
+  double halved;  ///< If two blocks divide K.
 };
 
 /// Scaled products of up to 16 rows, of up to 128 and of more; then those without scales.
@@ -44,22 +49,25 @@ Costs costs_of(const Product& product, int64_t rows) {
   const size_t column = !product.is_scaled() ? 3 : rows > 128 ? 2 : rows > 16 ? 1 : 0;
   const auto of = [&](std::array<double, 4> row) { return row[column]; };
   return {
-      .step = {of({0.0225, 0.118, 0.13, 0.106}), of({6.5e-7, 7.9e-7, 6e-7, 5.2e-7})},
+      .step = {of({0.0225, 0.118, 0.135, 0.131}), of({6.5e-7, 7.9e-7, 5.55e-7, 5.05e-7})},
       .swapped_row = of({0.0133, 0.0054, 0, 0}),
-      .tensor_cores = of({1.3e-7, 6.6e-6, 1.3e-5, 1.66e-5}),
-      .shared_memory = of({1.38e-3, 1.24e-3, 5.9e-4, 5.3e-6}),
+      .tensor_cores = of({1.3e-7, 6.6e-6, 1.04e-5, 2.00e-5}),
+      .shared_memory = of({1.38e-3, 1.24e-3, 8.02e-4, 5.30e-6}),
       .quantised_row = 0.0336,
-      .latency = of({1.45, 1.72, 1.07, 1.22}),
-      .l2_line = of({5.3e-6, 2.8e-6, 9.6e-6, 1.02e-5}),
-      .power = of({1.68e-6, 3.2e-7, 6.8e-8, 2.75e-8}),
-      .written = of({0.04, 2.28, 0.55, 0.23}),
-      .read_again = of({0, 0.21, 0.04, 0.23}),
-      .block = {of({0.51, 0.32, 0.53, 0.23}), of({9.9e-4, 9.3e-5, 1.61e-4, 1.39e-4})},
-      .round = {of({0, 0, 0.36, 0.19}), of({0, 0, 1.63e-5, 4.3e-5})},
-      .split = {of({0.017, 1.04, 0.92, 1.06}), of({2.3e-4, 2.6e-4, 2.3e-4, 2.3e-4})},
-      .narrow_store = of({0, 1.78e-5, 1.72e-5, 1.66e-5}),
-      .crowded = of({0, 0.44, 0.15, 1.01}),
+      .latency = of({1.45, 1.72, 1.32, 1.35}),
+      .l2_line = of({5.3e-6, 2.8e-6, 1.05e-5, 1.25e-5}),
+      .power = of({1.68e-6, 3.2e-7, 6.00e-8, 2.78e-8}),
+      .written = of({0.04, 2.28, 0.496, 0.2}),
+      .read_again = of({0, 0.21, 0.0355, 0.301}),
+      .block = {of({0.51, 0.32, 0.358, 0.328}), of({9.9e-4, 9.3e-5, 2.25e-4, 1.48e-4})},
+      .round = {of({0, 0, 0.353, 0.195}), of({0, 0, 1.64e-5, 2.77e-5})},
+      .split = {of({0.017, 1.04, 0.562, 0.893}), of({2.3e-4, 2.6e-4, 2.68e-4, 3.75e-4})},
+      .narrow_store = of({0, 1.78e-5, 1.91e-5, 1.51e-5}),
+      .crowded = of({0, 0.44, 0.0946, 1.59}),
       .paired = of({0.56, 0.51, 0, 0}),
+      .ragged = of({0, 0, 0.444, 0.48}),
+      .busy = of({0, 0, 0.109, 0.095}),
+      .halved = of({0, 0, 0.03, 0.123}),
   };
 }
 
@@ -86,7 +94,8 @@ double estimate_microseconds(const RingRecipe& recipe, Sizes sizes, int processo
   const Tiling& t = recipe.tiling;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const int64_t down = pieces(sizes.m, t.rows);
-  const int64_t blocks = down * pieces(sizes.n, t.columns) * t.split;
+  const int64_t across = pieces(sizes.n, t.columns);
+  const int64_t blocks = down * across * t.split;
   const int64_t load = pieces(blocks, usable(processors, t));  // Of the busiest multiprocessor.
   const double waves = real(pieces(load, t.residents));
   const double steps = real(pieces(pieces(sizes.k, recipe.depth()), t.split));
@@ -115,7 +124,11 @@ double estimate_microseconds(const RingRecipe& recipe, Sizes sizes, int processo
     time += waves * c.narrow_store * area * (128.0 / piece - 1);
   }
   if (t.split == 2 && t.residents == 2) time += c.paired;
-  return load >= t.residents ? time + c.crowded : time;
+  if (load >= t.residents) time += c.crowded;
+  if (down == 1) return time;
+  const double empty = real(across * t.columns - sizes.n) / t.columns;
+  return time * (1 + c.ragged * empty / std::sqrt(real(across)) +
+                 c.busy * std::min(real(blocks) / processors, 1.0) + (t.split == 2 ? c.halved : 0));
 }
 
 }  // namespace tilewright::ops
