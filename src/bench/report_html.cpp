@@ -132,7 +132,8 @@ class Section {
         family = &row->family;
         curves.back().points.push_back(point(row->m, *rate, *row, series->label));
         if (const std::optional<double> ratio = row->to_peer())
-          curves.end()[-2].points.push_back(point(row->m, *rate / *ratio, *row, "cuBLASLt"));
+          curves[curves.size() - 2].points.push_back(
+              point(row->m, *rate / *ratio, *row, "cuBLASLt"));
       }
     }
     std::string html;

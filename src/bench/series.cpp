@@ -205,7 +205,11 @@ std::vector<Series> read_series(const std::vector<std::string>& paths, bool merg
     for (Part& part : read_parts(path)) {
       const auto home = std::ranges::find_if(
           parts, [&](const Part& earlier) { return belong_together(earlier, part, merges_all); });
-      home == parts.end() ? parts.push_back(std::move(part)) : merge(*home, std::move(part));
+      if (home == parts.end()) {
+        parts.push_back(std::move(part));
+      } else {
+        merge(*home, std::move(part));
+      }
     }
   }
   std::vector<Series> all;

@@ -17,7 +17,6 @@
 namespace tilewright::bench {
 namespace {
 
-using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 volatile std::sig_atomic_t caught = 0;
@@ -108,9 +107,9 @@ int Worker::stop() {
   ::kill(process, SIGKILL);
   // One that is stuck in the driver may never end.
   int status = 0;
-  const auto end = Clock::now() + 10s;
+  const auto end = Clock::now() + std::chrono::seconds(10);
   while (::waitpid(process, &status, WNOHANG) == 0 && Clock::now() < end)
-    std::this_thread::sleep_for(1ms);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return status;
 }
 

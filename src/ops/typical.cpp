@@ -10,7 +10,6 @@
 namespace tilewright::ops {
 namespace {
 
-using namespace fmt::literals;
 using Calls = std::vector<std::string>;
 
 struct Weight {
@@ -30,8 +29,9 @@ Calls each(std::initializer_list<std::string_view> patterns,
     for (const auto [n, k] : weights) {
       for (const int m : tokens) {
         calls.push_back("{" +
-                        fmt::format(fmt::runtime(pattern), "m"_a = m, "n"_a = n, "k"_a = k,
-                                    "gn"_a = pieces(n, 128), "gk"_a = pieces(k, 128)) +
+                        fmt::format(fmt::runtime(pattern), fmt::arg("m", m), fmt::arg("n", n),
+                                    fmt::arg("k", k), fmt::arg("gn", pieces(n, 128)),
+                                    fmt::arg("gk", pieces(k, 128))) +
                         "}");
       }
     }

@@ -94,7 +94,7 @@ def test_each_tiling_in_bfloat16(tiling, transpose_b, monkeypatch):
 @each_tiling(quick=1)
 def test_a_long_product_takes_several_launches(tiling):
     _core.force_schedule((*tiling, 2, -1, 128))
-    x, weight, bias = ref.varied(400, 384), checkpoint(72, 384), ref.varied(400, 72)
+    x, weight, bias = ref.varied(400, 512), checkpoint(72, 512), ref.varied(400, 72)
     for given in (x, ops.quantize(x)):
         assert_linear(ops.linear(given, weight, bias=bias), given, weight, bias=bias)
 
