@@ -58,6 +58,8 @@ class Ring {
   Expr is_ready(const Expr& turn, const Loc& loc = {}) const;
   /// With a rank, it frees the slot in that block of the cluster.
   void release(const Expr& turn, const Expr& rank = {}, const Loc& loc = {}) const;
+  /// Frees it in every block.
+  void release_in_cluster(const Expr& turn, const Loc& loc = {}) const;
 
  private:
   std::shared_ptr<const BufferNode> full_, empty_;

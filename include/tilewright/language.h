@@ -144,6 +144,7 @@ class Kernel {
 struct KernelOptions {
   bool fast_math = false;         ///< Allows approximate division and transcendentals.
   bool implicit_barriers = true;  ///< Without them, the kernel synchronises by hand.
+  bool portable_math = false;     ///< A GPU gives the CPU's bits for `exp` and its kin.
 };
 
 /// From its construction until `finish`, it records the statements that this thread makes.

@@ -1,5 +1,6 @@
 #include "cpu/lower.h"
 
+#include "cpu/block_order.h"
 #include "cpu/caches.h"
 #include "cpu/fission.h"
 #include "cpu/fragments.h"
@@ -21,6 +22,7 @@
 #include "passes/roles.h"
 #include "passes/simplify.h"
 #include "passes/tile_rewrites.h"
+#include "passes/units.h"
 #include "support/check.h"
 #include "support/integers.h"
 
@@ -85,7 +87,8 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("merge_reducers", gather_reducers(merge_reducers(body, context), context));
   then("forward_epilogues", forward_epilogues(body, context));
   then("fold_clears", fold_clears(body, context));
-  auto [separated, replicated] = replicate_fragments(kernel, context);
+  auto [separated, replicated] =
+      kernel.is_npu ? Replicated{body} : replicate_fragments(kernel, context);
   then("replicate_fragments", std::move(separated));
   FragmentLayouts given;
   then("adopt_layouts", adopt_layouts(kernel, context, given));
@@ -120,6 +123,7 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
 std::optional<Remark> find_obstacle(const Program& program) {
   Program scratch = program;
   for (Launch& kernel : scratch.kernels) {
+    if (kernel.is_npu) continue;
     kernel.body =
         with_roles(kernel, context_for(kernel, scratch, facts_of_arguments(program, {}, {})));
     if (auto found = find_obstacle(kernel)) return found;
@@ -136,6 +140,10 @@ Program lower(const Program& program, const LowerOptions& options) {
     const auto layouts = [&]() -> const FragmentLayouts& {
       return known ? *known : known.emplace(layouts_on_gpu(program, program.kernels[i]));
     };
+    if (kernel.is_npu) {
+      separate_units(kernel, {}, context_for(kernel, lowered, of_arguments));
+      keep_block_order(kernel, context_for(kernel, lowered, of_arguments));
+    }
     lower_kernel(kernel, context_for(kernel, lowered, of_arguments), layouts, options);
     ++i;
   }

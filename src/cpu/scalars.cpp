@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "cpu/vectors.h"
+
 namespace tilewright::cpu {
 namespace {
 
@@ -86,17 +88,12 @@ Expr updated(Intrinsic kind, const Expr& old, const Expr& operand) {
 Block expand_atomic(const Call& call, const Loc& loc) {
   const Type type = call.args[1].type();
   Block block;
-  const auto bind = [&](Expr var, const Expr& value) {
-    block.emplace_back(Let{var, value}, loc);
-    return var;
-  };
   std::vector<Expr> index = call.args[0]->args;
-  if (index.back()->has_load)
-    index.back() = bind(make_var("offset", index.back().type()), index.back());
+  if (index.back()->has_load) index.back() = bind_new("offset", index.back(), block, loc);
   const Expr target = with_args(call.args[0], index);
-  const Expr operand = bind(make_var("operand", type), call.args[1]);
+  const Expr operand = bind_new("operand", call.args[1], block, loc);
   if (target->buffer->scope != Scope::Global) {
-    if (call.result.defined()) bind(call.result, load_of(target));
+    if (call.result.defined()) block.emplace_back(Let{call.result, load_of(target)}, loc);
     block.push_back(make_store(target, updated(call.intrinsic, load_of(target), operand), loc));
     return block;
   }
@@ -110,7 +107,7 @@ Block expand_atomic(const Call& call, const Loc& loc) {
   append(block, {{Allocate{old->buffer}, loc},
                  make_store(old, reinterpret(old.type(), load_of(target)), loc),
                  {While{true, attempt}, loc}});
-  if (call.result.defined()) bind(call.result, reinterpret(type, old));
+  if (call.result.defined()) block.emplace_back(Let{call.result, reinterpret(type, old)}, loc);
   return block;
 }
 

@@ -76,6 +76,10 @@ class BarrierCounter {
       case BarrierTest:
         if (!call->result.defined()) return Block{};
         return Block{{Let{call->result, is_over(args[0], args[1])}, loc}};
+      case Post: return Block{make_store(args[0], load_of(args[0]) + 1, loc)};
+      case Take:
+        return Block{make_call(Await, {load_of(args[0]) > 0}, loc),
+                     make_store(args[0], load_of(args[0]) - 1, loc)};
       case BarrierSignal: return Block{arrive(args[0], args[1], {}, place, loc)};
       case Barrier: return wait(args[0], is_const(args[1], 0) ? all_.count : args[1], place, loc);
       case SyncThreads: return wait(0, syncing_in_roles_, place, loc);

@@ -35,6 +35,7 @@ class Expander {
       case ShuffleDown: shuffle(); break;
       case Ballot:
       case Match: vote(); break;
+      case WarpReduce: reduce(); break;
       case BarrierAny: vote_in_block(); break;
       case Elect: give(lane_ == 0 || thread_ == threads_.begin); break;
       case LoadMatrix: load_matrices(); break;
@@ -90,11 +91,11 @@ class Expander {
     repeat(count, [&](const Expr& i) { return make_store(total, step(total, i), loc_); });
     return total;
   }
-  /// Zero for each thread that does not come by, as one that has left.
-  Buffer cleared_board(const char* name) {
-    Buffer cleared = board(name, i32);
+  /// It keeps `blank` for each thread that does not come by, as one that has left.
+  Buffer cleared_board(const char* name, const Expr& blank = 0) {
+    Buffer cleared = board(name, blank.type());
     const Expr i = make_var("i");
-    const Stmt clear = make_store(make_address(cleared, {i, 0}), 0, loc_);
+    const Stmt clear = make_store(make_address(cleared, {i, 0}), blank, loc_);
     block_.emplace_back(Parallel{{i}, {padded_}, {clear}}, loc_);
     return cleared;
   }
@@ -131,6 +132,17 @@ class Expander {
            const Expr aye = cast(u32, make_load(ayes, {first_ + other, 0}));
            return total | (matches ? aye & cast(u32, agrees) : aye) << other;
          }));
+  }
+
+  void reduce() {
+    const Reduce operation{.kind = static_cast<Reduction>(constant(args_[1]))};
+    const Expr blank = identity(operation.kind, args_[0].type());
+    const Buffer terms = cleared_board("terms", blank);
+    store(make_address(terms, {thread_, 0}), args_[0]);
+    sync();
+    give(fold_up(blank, kWarpSize, [&](const Expr& total, const Expr& other) {
+      return operation.combine(total, make_load(terms, {first_ + other, 0}));
+    }));
   }
 
   void vote_in_block() {

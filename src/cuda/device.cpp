@@ -61,12 +61,19 @@ Handle CudaDevice::own(void* resource, std::function<int(void*)> release) {
           }};
 }
 
+int CudaDevice::attribute(int id) const {
+  int value = 0;
+  driver_.check(driver_.device_attribute(&value, id, device_), "read a GPU's properties");
+  return value;
+}
+
+std::array<uint8_t, 16> CudaDevice::uuid() const {
+  std::array<uint8_t, 16> bytes{};
+  driver_.check(driver_.device_uuid(bytes.data(), device_), "identify a GPU");
+  return bytes;
+}
+
 DeviceProperties CudaDevice::properties() const {
-  const auto attribute = [&](int id) {
-    int value = 0;
-    driver_.check(driver_.device_attribute(&value, id, device_), "read a GPU's properties");
-    return value;
-  };
   std::array<char, 256> name{};
   size_t memory = 0;
   driver_.check(driver_.device_name(name.data(), name.size() - 1, device_), "read a GPU's name");

@@ -1,6 +1,7 @@
 // A GPU, through its primary context: the one that torch and the CUDA runtime use.
 #pragma once
 
+#include <array>
 #include <atomic>
 
 #include "cuda/driver.h"
@@ -28,6 +29,10 @@ class CudaDevice final : public Device {
     const Driver& driver_;
     bool pushed_;
   };
+
+  /// By one of the `kDevice` constants.
+  int attribute(int id) const;
+  std::array<uint8_t, 16> uuid() const;
 
   DeviceId id() const override { return {DeviceId::Cuda, index_}; }
   DeviceProperties properties() const override;

@@ -9,7 +9,11 @@
 namespace tilewright::cuda {
 
 // Values from the enumerations of cuda.h.
+inline constexpr int kDeviceClockKilohertz = 13;
 inline constexpr int kDeviceMultiprocessorCount = 16;
+inline constexpr int kDeviceMemoryKilohertz = 36;
+inline constexpr int kDeviceMemoryBusBits = 37;
+inline constexpr int kDeviceL2Bytes = 38;
 inline constexpr int kDeviceCapabilityMajor = 75;
 inline constexpr int kDeviceCapabilityMinor = 76;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;

@@ -42,6 +42,7 @@ class CallPrinter {
         return format("::__ballot_sync({}, {})", values_(args_[1]), values_(args_[0]));
       case Intrinsic::Match:
         return format("::__match_any_sync({}, +{})", values_(args_[1]), bits(0));
+      case Intrinsic::WarpReduce: return reduce();
       case Intrinsic::SyncWarp: return format("::__syncwarp({})", values_(args_[0]));
       case Intrinsic::ShuffleIndex: return shuffle("");
       case Intrinsic::ShuffleXor: return shuffle("_xor");
@@ -80,6 +81,8 @@ class CallPrinter {
       case Intrinsic::FenceProxy: return ptx("fence.proxy.async.shared::cta;");
       case Intrinsic::FenceBarrierInit: return ptx("fence.mbarrier_init.release.cluster;");
       case Intrinsic::Elect: return function("elect");
+      case Intrinsic::Post: return ptx("red.release.cta.shared.add.s32 [%0], 1;", {word(0)});
+      case Intrinsic::Take: return function("take");
       case Intrinsic::GrowRegisters: return counted("setmaxnreg.inc.sync.aligned.u32");
       case Intrinsic::ShrinkRegisters: return counted("setmaxnreg.dec.sync.aligned.u32");
       case Intrinsic::Move: return move();
@@ -112,6 +115,8 @@ class CallPrinter {
       case Intrinsic::CopiesLanded:
       case Intrinsic::SyncThreads:
       case Intrinsic::SyncRole:
+      case Intrinsic::SetFlag:
+      case Intrinsic::WaitFlag:
       case Intrinsic::GemmWait:
       case Intrinsic::CompareSwap:
       case Intrinsic::Await:
@@ -165,6 +170,24 @@ class CallPrinter {
       operands += ", " + values_(cast(type, arg));
     }
     return format("::printf(\"{}\\n\"{})", text, operands);
+  }
+
+  std::string reduce() {
+    const auto as = [&](std::string_view name, Type type) {
+      return format("{}(::__reduce_{}_sync(~0u, {}({})))", c_type(args_[0].type()), name,
+                    c_type(type), values_(args_[0]));
+    };
+    switch (static_cast<Reduction>(constant(args_[1]))) {
+      case Reduction::Sum:
+      case Reduction::AbsSum: return as("add", u32);
+      case Reduction::Max:
+      case Reduction::AbsMax: return as("max", args_[0].type());
+      case Reduction::Min: return as("min", args_[0].type());
+      case Reduction::BitAnd: return as("and", u32);
+      case Reduction::BitOr: return as("or", u32);
+      case Reduction::BitXor: return as("xor", u32);
+    }
+    internal_error("an unknown reduction");
   }
 
   std::string shuffle(std::string_view kind) {

@@ -172,6 +172,11 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   asm volatile("{.reg .pred p; AGAIN: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
                :: "r"(barrier), "r"(parity) : "memory");
 })"},
+    {"take", R"(DEVICE void take(u32 semaphore) {
+  for (int count = 0; count == 0;)
+    asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(count) : "r"(semaphore) : "memory");
+  asm volatile("red.relaxed.cta.shared.add.s32 [%0], -1;" :: "r"(semaphore) : "memory");
+})"},
     {"barrier_wait_in_cluster", R"(DEVICE void barrier_wait_in_cluster(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                :: "r"(barrier), "r"(parity) : "memory");

@@ -92,6 +92,7 @@ std::string describe(const Call& call) {
     case ShuffleXor:
     case ShuffleUp:
     case ShuffleDown: return "shuffle";
+    case WarpReduce: return "redux";
     default: return "";
   }
 }

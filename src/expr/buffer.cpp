@@ -70,4 +70,9 @@ std::string_view scope_name(Scope scope) {
   return "local";
 }
 
+std::string_view memory_name(NpuMemory memory) {
+  constexpr std::array kNames{"", "any memory", "UB", "L1", "L0A", "L0B", "L0C"};
+  return kNames[static_cast<size_t>(memory)];
+}
+
 }  // namespace tilewright

@@ -22,6 +22,9 @@ enum class Ordering : uint8_t {
   Protocol,  ///< The code that uses it, as a ring does. It shares its bytes with nothing.
 };
 
+/// Where an Ascend chip would keep a buffer of the program's.
+enum class NpuMemory : uint8_t { None, Any, Unified, L1, L0A, L0B, L0C };
+
 /// The layout that TMA and wgmma know. Each matrix of `rows` rows is cut into panels `width_bytes`
 /// wide, which are stored one after another, and the 16-byte pieces of each panel's rows are
 /// permuted so that a column covers all banks. Width 0 is plain row-major order.
@@ -49,6 +52,7 @@ struct BufferNode {
   /// A tensor that a pointer leads to. Its first index is that address, counted in its elements, so
   /// it starts at address 0 and is no argument of the kernel.
   bool is_addressed = false;
+  NpuMemory npu_memory = NpuMemory::None;
 
   int rank() const { return static_cast<int>(shape.size()); }
   /// Shared or global: other threads can see it.
@@ -73,5 +77,6 @@ inline const Buffer& storage(const Buffer& buffer) { return buffer->base ? buffe
 
 std::vector<Expr> row_major_strides(const std::vector<Expr>& shape);
 std::string_view scope_name(Scope scope);
+std::string_view memory_name(NpuMemory memory);
 
 }  // namespace tilewright

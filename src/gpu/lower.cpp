@@ -1,5 +1,6 @@
 #include "gpu/lower.h"
 
+#include "gpu/block_buffers.h"
 #include "gpu/lowering.h"
 #include "gpu/order_tiles.h"
 #include "gpu/overlap_gemms.h"
@@ -22,10 +23,15 @@
 #include "passes/roles.h"
 #include "passes/simplify.h"
 #include "passes/tile_rewrites.h"
+#include "passes/units.h"
 #include "support/check.h"
 
 namespace tilewright {
 namespace {
+
+constexpr UnitThreads kUnitThreads{.cube = 2 * kWarpgroupSize, .vector = kWarpgroupSize};
+/// The shared memory that is at first left to lowering, in a launch for an NPU.
+constexpr int64_t kReservedBytes = 8 << 10;
 
 /// What a kernel may give up in order to fit shared memory.
 struct Thrift {
@@ -173,26 +179,53 @@ std::set<Buffer> unchanging_tensors(const Launch& kernel, const Context& context
   return found;
 }
 
-Launch lower_kernel(Launch tiled, Context context, const Facts& of_arguments,
-                    const LowerOptions& options) {
+/// Lowers it up to the placing of shared memory, of which it may still need too much.
+Launch fit_kernel(Launch tiled, Context& context, const Facts& of_arguments,
+                  const LowerOptions& options) {
   if (!context.by_hand) widen_block(tiled, context);
   note_kernel(tiled, context);
   const size_t earlier_remarks = context.remarks->size();
   const size_t earlier_choices = context.choices->size();
-  Launch kernel;
   for (Thrift thrift; true;) {
-    kernel = Attempt(tiled, context, of_arguments, thrift, options).lower_and_place();
-    if (kernel.shared_bytes <= context.gpu.shared_bytes()) break;
+    Launch kernel = Attempt(tiled, context, of_arguments, thrift, options).lower_and_place();
+    if (kernel.shared_bytes <= context.gpu.shared_bytes()) return kernel;
     const int stages = std::min(thrift.most_stages, most_stages(tiled.body));
     const bool can_unstage = thrift.stage_epilogues && context.gpu.is_hopper();
-    if (!can_unstage && stages == 1) report_too_much_shared(kernel, context);
+    if (!can_unstage && stages == 1) return kernel;
     thrift = can_unstage ? Thrift{false, stages} : Thrift{true, std::min(stages - 1, 16)};
     context.remarks->resize(earlier_remarks);
     context.choices->resize(earlier_choices);
   }
+}
+
+/// Lowering needs shared memory of its own, so the block's buffers may have to make do with less.
+Launch fit_npu_kernel(Launch units, Program& program, Context& context, const Facts& of_arguments,
+                      const LowerOptions& options) {
+  context.options.implicit_barriers = true;
+  context.top = entry_of(units, of_arguments);
+  separate_units(units, kUnitThreads, context);
+  context.by_hand = units.units.size() > 1;
+  const size_t earlier_remarks = context.remarks->size();
+  const size_t earlier_workspaces = program.workspaces.size();
+  for (int64_t room = context.gpu.shared_bytes() - kReservedBytes; true;
+       room -= 8 * kReservedBytes) {
+    Launch kernel = fit_kernel(house_block_buffers(units, room, program.workspaces, context),
+                               context, of_arguments, options);
+    if (kernel.shared_bytes <= context.gpu.shared_bytes() || room <= 0) return kernel;
+    context.remarks->resize(earlier_remarks);
+    program.workspaces.resize(earlier_workspaces);
+  }
+}
+
+Launch lower_kernel(const Launch& tiled, Program& program, Context context,
+                    const Facts& of_arguments, const LowerOptions& options) {
+  Launch kernel = tiled.is_npu ? fit_npu_kernel(tiled, program, context, of_arguments, options)
+                               : fit_kernel(tiled, context, of_arguments, options);
+  if (kernel.shared_bytes > context.gpu.shared_bytes()) report_too_much_shared(kernel, context);
   kernel.body = insert_barriers(kernel, context);
   kernel.body = guard_accesses(kernel.body, context.top);
-  if (options.portable_math) kernel.body = expand_portable_math(kernel.body);
+  if (options.portable_math || context.options.portable_math)
+    kernel.body = expand_portable_math(kernel.body);
   kernel.body = use_up_facts(choose_unrolling(kernel.body), context.top);
   collect_arguments(kernel);
   kernel.unchanging = unchanging_tensors(kernel, context);
@@ -221,7 +254,7 @@ Program lower_for_gpu(const Program& program, const LowerOptions& options) {
   for (Launch& kernel : lowered.kernels) {
     context.by_hand = sees_geometry(kernel, program.foreign_source);
     context.fixed_grid = context.by_hand || kernel.cluster_size() > 1;
-    kernel = lower_kernel(kernel, context, of_arguments, options);
+    kernel = lower_kernel(kernel, lowered, context, of_arguments, options);
   }
   return lowered;
 }

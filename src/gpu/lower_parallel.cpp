@@ -129,7 +129,7 @@ Stmt run_by_threads(const Parallel& loop, const Place& place, Lowering& lowering
   return {Share{std::move(share), async}, loc};
 }
 
-/// Every block in a multicast expects all the bytes, and the first of them asks for them.
+/// Every block in a multicast expects all the bytes.
 Block load_by_hand(const Parallel& loop, const TmaCopy& copy, Lowering& lowering, const Loc& loc) {
   Block block{make_call(Intrinsic::BarrierAddBytes, {loop.barrier, copy.bytes}, loc)};
   const Block alone = copy.issue(loop.barrier, lowering.tensor_maps(), loc);
@@ -138,10 +138,9 @@ Block load_by_hand(const Parallel& loop, const TmaCopy& copy, Lowering& lowering
     return block;
   }
   const Expr own = 1 << lowering.kernel().rank_in_cluster();
-  const Stmt together(If{(loop.multicast & (own - 1)) == 0,
-                         copy.issue(loop.barrier, lowering.tensor_maps(), loc, loop.multicast)},
-                      loc);
-  block.emplace_back(If{(loop.multicast & own) != 0, {together}, alone}, loc);
+  const Block together =
+      copy.issue(loop.barrier, lowering.tensor_maps(), loc, Multicast{loop.multicast, own});
+  block.emplace_back(If{(loop.multicast & own) != 0, together, alone}, loc);
   return block;
 }
 

@@ -1,6 +1,8 @@
 // The rules are those of `cuTensorMapEncodeTiled`, and of PTX, "Tensor Tiled Mode".
 #include "gpu/tma.h"
 
+#include <numeric>
+
 #include "layout/panels.h"
 #include "passes/tile_rewrites.h"
 
@@ -90,17 +92,23 @@ std::vector<Expr> tma_coordinates(const Expr& address) {
 }
 
 Block TmaCopy::issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc,
-                     const Expr& ranks) const {
+                     const std::optional<Multicast>& cast_to) const {
   std::vector<Expr> args{intern(map, maps), unswizzled(shared)};
   if (!stores) args.push_back(barrier);
-  if (ranks.defined()) args.push_back(ranks);
+  if (cast_to) args.push_back(cast_to->ranks);
   for (const Expr& coordinate : tma_coordinates(global)) args.push_back(coordinate);
-  const Intrinsic load = ranks.defined() ? Intrinsic::TmaMulticast : Intrinsic::TmaLoad;
+  const Intrinsic load = cast_to ? Intrinsic::TmaMulticast : Intrinsic::TmaLoad;
   const Call one{.intrinsic = stores ? Intrinsic::TmaStore : load,
                  .args = std::move(args),
                  .eviction = eviction,
                  .by_hand = by_hand};
-  return serial_nest(vars, extents, {{one, loc}}, LoopKind::Unrolled, loc);
+  Block body{{one, loc}};
+  if (cast_to) {
+    const auto& [ranks, own] = *cast_to;
+    const Expr is_even = std::accumulate(vars.begin(), vars.end(), Expr(0)) % 2 == 0;
+    body = {{If{select(is_even, (ranks & (own - 1)) == 0, ranks < 2 * own), body}, loc}};
+  }
+  return serial_nest(vars, extents, body, LoopKind::Unrolled, loc);
 }
 
 std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, const Facts& facts) {
@@ -139,8 +147,12 @@ std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, con
   const size_t count = inner.size();
   const bool has_rows = count > 1 && inner[count - 2] + 2 == tile->rank() &&
                         (width != 0 || is_const(tile->shape.back(), columns));
-  const int64_t rows = has_rows ? box_side(constant(shared->extents[tile->rank() - 2]), 8) : 1;
+  int64_t rows = has_rows ? box_side(constant(shared->extents[tile->rank() - 2]), 8) : 1;
   if (rows == 0) return std::nullopt;
+  // Two blocks share the work of a multicast.
+  const bool is_one_box = rows * columns == constant(product(shared->extents));
+  if (stmt.as<Parallel>()->multicast.defined() && is_one_box && width != 0 && rows % 16 == 0)
+    rows /= 2;
 
   TmaCopy copy{.stores = stores,
                .bytes = constant(product(shared->extents)) * element_bytes,

@@ -19,6 +19,11 @@ Expr intern(const TensorMap& map, std::vector<TensorMap>& maps);
 /// From the innermost dimension.
 std::vector<Expr> tma_coordinates(const Expr& address);
 
+/// The blocks that all make one load. The first and the last of them ask for its boxes in turn.
+struct Multicast {
+  Expr ranks, own;  ///< Masks.
+};
+
 /// A parallel loop that is a copy between global and shared memory, as a nest of TMA boxes.
 struct TmaCopy {
   TensorMap map;
@@ -31,10 +36,9 @@ struct TmaCopy {
   Eviction eviction;
   bool by_hand;
 
-  /// The instructions, for one thread. A load signals `barrier`, and if `ranks` is defined goes
-  /// to all those blocks.
+  /// The instructions, for one thread. A load signals `barrier`.
   Block issue(const Expr& barrier, std::vector<TensorMap>& maps, const Loc& loc,
-              const Expr& ranks = {}) const;
+              const std::optional<Multicast>& cast_to = {}) const;
 };
 std::optional<TmaCopy> as_tma_copy(const Stmt& stmt, const Context& context, const Facts& facts);
 

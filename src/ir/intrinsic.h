@@ -25,6 +25,7 @@ enum class Intrinsic : uint8_t {
   SyncRole,       ///< All the threads of the innermost role. Lowering makes it a `Barrier`.
   Ballot,         ///< condition, mask -> the lanes in which it holds.
   Match,          ///< value, mask -> the lanes that have the same bits.
+  WarpReduce,     ///< 32-bit integer, #`Reduction` -> that of the lanes that have not left.
   ShuffleIndex,   ///< value, lane, width, mask -> value. Any scalar type.
   ShuffleXor,     ///< The same operands.
   ShuffleUp,
@@ -59,11 +60,16 @@ enum class Intrinsic : uint8_t {
   Prefetch,       ///< @global. Asks the L2 cache for its line.
   /// Any values and addresses -> anything. Calls the CUDA function that the call's text names.
   Foreign,
+  /// flag. From the cube unit it gives each vector unit a count, and from one of those, the cube.
+  SetFlag,
+  WaitFlag,  ///< flag. Takes a count from each unit of the other kind.
 
   // What lowering adds, and what experts may write too.
   Move,             ///< @to, @from, #bytes (1 to 16, a power of two; both are aligned to it).
   AtomicAddVector,  ///< @global element, @registers, #elements.
   Elect,            ///< -> true in one lane of the warp, always the same one.
+  Post,             ///< @shared `i32`. Adds one to a semaphore, which passes on what was written.
+  Take,             ///< The same. Waits until it can take one; the text says what that stands for.
   FenceBarrierInit,
   CopyAsync,     ///< @shared, @global, #bytes, condition. If false, reads nothing and writes zeros.
   CopiesLanded,  ///< Tells later passes that no copy is pending any more. Lowering removes it.

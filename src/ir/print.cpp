@@ -19,8 +19,11 @@ class Printer {
   void program(const Program& p) {
     const Options& o = p.options;
     line(format(
-        "program {} (fast_math {}, implicit_barriers {}, warp_specialize {}, tma {}, wgmma {})",
-        p.name, o.fast_math, o.implicit_barriers, o.warp_specialize, o.tma, o.wgmma));
+        "program {} (fast_math {}, portable_math {}, implicit_barriers {}, warp_specialize {}, "
+        "tma {}, wgmma {})",
+        p.name, o.fast_math, o.portable_math, o.implicit_barriers, o.warp_specialize, o.tma,
+        o.wgmma));
+    if (p.takes_any_shape) line("tensors may have any shape");
     for (const Parameter& parameter : p.parameters) {
       line(format("{} {} = {}", parameter.output ? "output" : "input", parameter.name,
                   parameter.tensor ? name(parameter.tensor) : binding(parameter.scalar)));
@@ -44,8 +47,9 @@ class Printer {
     const std::string indices = list(k.block);
     const std::string grid = list(k.grid);
     const std::string thread = str(k.thread);
-    nest(format("kernel {} for {} in ({}), {} in {}, panel {}", k.name, indices, grid, thread,
-                k.threads, k.panel),
+    has_units_ = k.is_npu && k.units.empty();
+    nest(format("{}kernel {} for {} in ({}), {} in {}, panel {}", k.is_npu ? "npu " : "", k.name,
+                indices, grid, thread, k.threads, k.panel),
          k.body);
     line(format("{} blocks at least, clusters of ({}, {}, {}){}{}", k.min_blocks, k.cluster[0],
                 k.cluster[1], k.cluster[2], k.cooperative ? ", cooperative" : "",
@@ -85,6 +89,8 @@ class Printer {
       std::string text = format("{} {}: {}[{}]", scope_name(buffer->scope), result,
                                 buffer->type.name(), list(buffer->shape));
       if (!buffer->contiguous()) text += format(" strides ({})", list(buffer->strides));
+      if (buffer->npu_memory != NpuMemory::None)
+        text += format(" in {}", memory_name(buffer->npu_memory));
       if (buffer->base) text += " views " + name(buffer->base);
       declarations_ += text + "\n";
     }
@@ -148,6 +154,7 @@ class Printer {
   void print(const While& s) { nest("while " + str(s.condition), s.body); }
   void print(const Jump& s) { line(s.leaves ? "break" : "continue"); }
   void print(const Role& s) {
+    if (has_units_) return nest(s.threads == kCubeUnit ? "cube unit" : "vector units", s.body);
     nest(format("threads {} to {}", s.threads.begin, s.threads.end() - 1), s.body);
   }
   void print(const Share& s) { nest("share", s.body); }
@@ -186,6 +193,7 @@ class Printer {
   std::string declarations_;
   std::string text_;
   size_t depth_ = 0;
+  bool has_units_ = false;
 };
 
 }  // namespace

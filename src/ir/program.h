@@ -75,6 +75,18 @@ struct Annotation {
   int swizzle_bytes = 0;
 };
 
+/// In a launch for an NPU, each unit of a block is one thread, and a scope is a `Role` of these.
+inline constexpr ThreadRange kCubeUnit{0, 1};
+inline constexpr ThreadRange kVectorUnits{1, 2};
+/// How many flags there are in each direction.
+inline constexpr int kFlags = 256;
+
+/// The threads that lowering has given to one unit.
+struct NpuUnit {
+  std::string name;
+  ThreadRange threads;
+};
+
 /// One kernel of a program, with its grid.
 struct Launch {
   std::string name;
@@ -91,6 +103,9 @@ struct Launch {
   bool cooperative = false;             ///< All its blocks must be resident at once.
   bool dependent = false;               ///< It may start before the previous kernel has ended.
   std::vector<Annotation> annotations;
+  /// Each unit runs the body by itself, with fragments of its own, and skips the others' scopes.
+  /// Without scopes there is one unit.
+  bool is_npu = false;
 
   int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
   Expr rank_in_cluster() const;
@@ -106,11 +121,13 @@ struct Launch {
   std::set<Buffer> unchanging;  ///< The tensors whose memory nothing writes while it runs.
   std::vector<Placement> shared;
   int64_t shared_bytes = 0;
+  std::vector<NpuUnit> units;  ///< Empty if there are no scopes.
 };
 
-/// Only `fast_math` and `implicit_barriers` change what a program means.
+/// Only the first three change what a program means.
 struct Options {
   bool fast_math = false;
+  bool portable_math = false;
   bool implicit_barriers = true;
   bool warp_specialize = true;
   bool tma = true;
@@ -128,6 +145,8 @@ struct Program {
   std::vector<Remark> remarks;
   std::vector<Choice> choices;  ///< Of lowering. Each form is listed once for a line.
   std::string foreign_source;   ///< CUDA C++ that stands before the kernels.
+  /// A contiguous tensor of the right number of elements may have any shape, as on an NPU.
+  bool takes_any_shape = false;
 };
 
 /// The layout of each tensor parameter that the program touches, and that those it only reads lie

@@ -47,8 +47,7 @@ Expr Gemm::b_at(const Expr& k, const Expr& n) const {
 
 Expr Gemm::c_at(const Expr& m, const Expr& n) const { return matrix_at(c, m, n); }
 
-Expr Reduce::identity() const {
-  const Type type = result->type;
+Expr identity(Reduction kind, Type type) {
   if (kind == Reduction::BitAnd) return ~make_zero(type);
   if (kind == Reduction::Max) return type.is_float() ? cast(type, -infinity(f32)) : min_value(type);
   if (kind == Reduction::Min) return type.is_float() ? infinity(type) : max_value(type);

@@ -203,6 +203,8 @@ struct Gemm {
 
 enum class Reduction : uint8_t { Sum, Max, Min, AbsSum, AbsMax, BitAnd, BitOr, BitXor };
 
+Expr identity(Reduction kind, Type type);
+
 /// Combines `source` along `axis`, in the type of `result`, which has the source's other elements
 /// in row-major order. Both are whole fragments. Unless `clear`, the old result takes part once.
 /// A local source is combined across the threads instead, element by element.
@@ -214,7 +216,7 @@ struct Reduce {
   bool clear = true;
   bool propagate_nan = false;
 
-  Expr identity() const;
+  Expr identity() const { return tilewright::identity(kind, result->type); }
   /// What an element of the source contributes.
   Expr term(const Expr& element) const;
   Expr combine(const Expr& a, const Expr& b) const;

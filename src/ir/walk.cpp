@@ -299,7 +299,7 @@ Block add_leading_index(const Block& block,
   return rewrite(indexed, [](const Stmt& stmt) -> Replacement {
     if (stmt.as<Gemm>() == nullptr) return std::nullopt;
     Gemm gemm = *stmt.as<Gemm>();
-    for (Region* region : {&gemm.a, &gemm.b}) {
+    for (Region* region : {&gemm.a, &gemm.b, &gemm.c}) {
       if (region->extents.size() < region->corner->args.size())
         region->extents.insert(region->extents.begin(), 1);
     }

@@ -6,6 +6,7 @@
 #include "expr/text.h"
 #include "ir/names.h"
 #include "ir/walk.h"
+#include "lang/ascend/rules.h"
 #include "lang/limits.h"
 #include "lang/rules.h"
 #include "support/check.h"
@@ -270,11 +271,12 @@ void Builder::check_collective(std::string_view what, const Loc& loc) const {
 }
 
 Expr Builder::linear_thread_index(const Loc& loc) const {
+  if (in_npu_kernel()) refuse_threads("a thread index", loc);
   return kernel("a thread index", loc).thread;
 }
 
 int Builder::thread_extent(int dimension, const Loc& loc) const {
-  kernel("a thread index", loc);
+  linear_thread_index(loc);
   return thread_extents_[checked_dimension(dimension, loc)];
 }
 
@@ -356,12 +358,13 @@ Buffer Builder::allocate(std::string name, Type type, Scope scope, std::vector<E
   for (Expr& extent : shape) extent = resolve(as_index("a shape", extent, loc));
   // What one iteration allocates is its own.
   if (in_parallel()) scope = Scope::Local;
+  if (in_npu_kernel() && scope == Scope::Shared) scope = Scope::Fragment;
   Buffer buffer = make_buffer(std::move(name), type, scope, tile_shape(shape, loc), loc);
   define(buffer);
   if (scope == Scope::Shared) {
     count_statement(loc);
   } else {
-    check_share_of_thread(buffer, threads);
+    if (!in_npu_kernel() || scope == Scope::Local) check_share_of_thread(buffer, threads);
     emit({Allocate{buffer}, loc});
   }
   return buffer;
@@ -435,7 +438,7 @@ void Builder::store(const Expr& element, const Expr& value, const Loc& loc) {
 
 void Builder::jump(bool leaves, const Loc& loc) {
   for (auto frame = frames_.rbegin(); frame != frames_.rend() && frame->shell; ++frame) {
-    if (frame->shell->as<If>() != nullptr) continue;
+    if (frame->shell->as<If>() != nullptr || frame->shell->as<Role>() != nullptr) continue;
     if (frame->shell->as<Parallel>() != nullptr && leaves) {
       throw CompileError(loc, "a parallel loop has no order, so it cannot be left early");
     }
@@ -463,6 +466,8 @@ Expr Builder::shuffle(Intrinsic kind, const Expr& value, const Expr& lane, const
 }
 
 Expr Builder::warp_reduce(Reduction kind, const Expr& value, const Loc& loc) {
+  if (value.type() == i32 || value.type() == u32)
+    return emit_call(Intrinsic::WarpReduce, {value, static_cast<int>(kind)}, value.type(), loc);
   const Reduce operation{.kind = kind};
   Expr total = bind("", value, loc);
   for (int distance = 16; distance > 0; distance /= 2) {

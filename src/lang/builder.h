@@ -20,8 +20,9 @@ struct Subscript {
 struct Operand {
   Expr corner;
   std::vector<Expr> extents;
+  bool is_buffer = false;  ///< The program named it without subscripts.
 
-  Operand(const Buffer& buffer) : Operand(whole(buffer)) {}
+  Operand(const Buffer& buffer) : Operand(whole(buffer)) { is_buffer = true; }
   // cppcheck-suppress passedByValue ; its parts are moved.
   Operand(Region region) : corner(std::move(region.corner)), extents(std::move(region.extents)) {}
   /// `element` is a load or an address.
@@ -29,6 +30,24 @@ struct Operand {
 
   bool is_point() const { return extents.empty(); }
   const Buffer& buffer() const { return corner->buffer; }
+};
+
+/// Part of a buffer as a nest of loops sees it: each steps along an axis, or along none.
+struct Window {
+  static constexpr int kNone = -1;
+
+  Expr corner;
+  std::vector<int> axes;
+
+  const Buffer& buffer() const { return corner->buffer; }
+  Expr at(std::span<const Expr> steps) const;
+};
+
+/// What a step of such a nest has at hand.
+struct WindowStep {
+  Expr target;
+  std::vector<Expr> values;
+  std::vector<Expr> index;
 };
 
 struct GemmFlags {
@@ -93,6 +112,11 @@ class Builder {
 
   /// Gives the block's index in each dimension. `threads` has up to three extents, x first.
   std::vector<Expr> open_kernel(std::vector<Expr> grid, std::vector<int> threads, const Loc& loc);
+  /// A launch whose blocks have units in place of threads. Gives the block's index, and that of the
+  /// vector unit.
+  std::vector<Expr> open_npu_kernel(std::vector<Expr> grid, const Loc& loc);
+  /// `units` is `kCubeUnit` or `kVectorUnits`.
+  void open_scope(ThreadRange units, const Loc& loc);
   /// Gives the value that goes from `start` towards `stop`. A dynamic step must be positive.
   Expr open_loop(const Expr& start, const Expr& stop, const Expr& step, LoopKind kind, int stages,
                  const Loc& loc);
@@ -109,6 +133,8 @@ class Builder {
   void close();
 
   bool in_kernel() const { return frames_.size() > 1; }
+  bool in_npu_kernel() const { return in_kernel() && program_.kernels.back().is_npu; }
+  bool in_parallel() const;
   Expr thread_index(int dimension, const Loc& loc) const;
   Expr linear_thread_index(const Loc& loc) const;
   Expr block_index(int dimension, const Loc& loc) const;
@@ -121,10 +147,13 @@ class Builder {
   /// Groups the blocks of the open kernel. Each extent of the grid must be a multiple of its own.
   void set_cluster(std::vector<int> extents, const Loc& loc);
   Expr rank_in_cluster(const Loc& loc) const;
+  int cluster_size(const Loc& loc) const;
 
   /// An empty name may be filled in by `suggest_name`.
   Buffer allocate(std::string name, Type type, Scope scope, std::vector<Expr> shape,
                   const Loc& loc);
+  /// In other launches it is shared memory, or for `L0C` a fragment.
+  Buffer allocate_in(NpuMemory memory, Type type, std::vector<Expr> shape, const Loc& loc);
   /// A fragment in which the iterations of parallel loops accumulate, from a `fill` of it until
   /// `finalize`. Meanwhile its elements are each thread's own partial results.
   Buffer allocate_reducer(std::string name, Type type, std::vector<Expr> shape, Reduction kind,
@@ -158,6 +187,10 @@ class Builder {
   /// A hint: brings part of a tensor into the L2 cache.
   void prefetch(const Operand& part, const Loc& loc);
   void fill(const Operand& target, const Expr& value, const Loc& loc);
+  /// A parallel loop that reads all of `sources` before it acts on `target`. They give zero outside
+  /// their buffers, and nothing is done outside the target's.
+  void sweep(const std::vector<Expr>& extents, Window target, std::vector<Window> sources,
+             FunctionRef<Stmt(const WindowStep&)> action, const Loc& loc);
   void transpose(const Operand& from, const Operand& to, const Loc& loc);
   void gemm(const Operand& a, const Operand& b, const Operand& c, const GemmFlags& flags,
             const Loc& loc);
@@ -189,6 +222,8 @@ class Builder {
   void sync_threads(const Expr& id, const Expr& threads, const Loc& loc);
   void sync_warp(const Expr& mask, const Loc& loc);
   void sync_grid(const Loc& loc);
+  /// `kind` is `SetFlag` or `WaitFlag`.
+  void use_flag(Intrinsic kind, const Expr& flag, const Loc& loc);
   void exit_thread(const Loc& loc);
   /// One of the intrinsics that experts write, with the operands that it lists. An element stands
   /// for its address. Gives the result, if there is one.
@@ -256,7 +291,7 @@ class Builder {
   std::optional<Expr> call_builtin(std::string_view name, const std::vector<Expr>& args,
                                    const Loc& loc);
   void check_collective(std::string_view what, const Loc& loc) const;
-  bool in_parallel() const;
+  bool in_scope() const;
   Expr settle(const Expr& e, const Loc& loc);
   Expr host_value(std::string_view what, const Expr& e, const Loc& loc) const;
   Expr resolve_index(const Buffer& buffer, int dimension, const Expr& index, const Loc& loc) const;
@@ -268,6 +303,7 @@ class Builder {
                         const Loc& loc);
   void emit_nest(const std::vector<Expr>& vars, const std::vector<Expr>& extents, Stmt body,
                  bool per_thread, bool allow_tma);
+  Window set_aside(const Window& source, const std::vector<Expr>& extents, const Loc& loc);
   Region settled(Region region, const Loc& loc);
   Region matrix(const Operand& operand, const Loc& loc);
   Buffer as_fragment(const Region& region, Type type, bool filled, const Loc& loc);

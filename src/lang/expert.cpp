@@ -104,6 +104,10 @@ void Ring::release(const Expr& turn, const Expr& rank, const Loc& loc) const {
   RingBarriers{full_, empty_}.release(builder(loc), checked(turn, loc), rank, loc);
 }
 
+void Ring::release_in_cluster(const Expr& turn, const Loc& loc) const {
+  RingBarriers{full_, empty_}.release_in_cluster(builder(loc), checked(turn, loc), loc);
+}
+
 void start_load(const Part& from, const Part& to, const Element& barrier, const TmaOptions& options,
                 const Loc& loc) {
   CopyFlags flags = flags_for(Completion::OwnBarrier, options);

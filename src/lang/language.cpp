@@ -205,6 +205,7 @@ Tensor KernelBuilder::cleared_workspace(std::string name, Type type, std::vector
 Kernel KernelBuilder::finish() {
   auto program = std::make_shared<Program>(recording_->resume(Loc::unknown()).finish());
   program->options.fast_math = recording_->options.fast_math;
+  program->options.portable_math = recording_->options.portable_math;
   program->options.implicit_barriers = recording_->options.implicit_barriers;
   recording_->finished = true;
   stop_recording(recording_.get());

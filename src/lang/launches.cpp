@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 #include "ir/walk.h"
+#include "lang/ascend/rules.h"
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
@@ -28,6 +29,11 @@ Block pad(const Block& body, const std::map<Buffer, Expr>& paddings) {
 
 void Builder::close_kernel(Block body) {
   Launch& k = program_.kernels.back();
+  if (k.is_npu) {
+    check_npu_statements(barrier_setup_);
+    check_npu_statements(body);
+    check_units(body);
+  }
   if (!barrier_setup_.empty()) {
     barrier_setup_.push_back(make_call(Intrinsic::FenceBarrierInit, {}, k.loc));
     k.body.emplace_back(If{k.thread == 0, std::exchange(barrier_setup_, {})}, k.loc);
@@ -71,6 +77,8 @@ void Builder::set_cluster(std::vector<int> extents, const Loc& loc) {
 Expr Builder::rank_in_cluster(const Loc& loc) const {
   return kernel("a block's rank", loc).rank_in_cluster();
 }
+
+int Builder::cluster_size(const Loc& loc) const { return kernel("a cluster", loc).cluster_size(); }
 
 Buffer Builder::allocate_barriers(std::string name, const std::vector<int64_t>& arrivals,
                                   const Loc& loc) {

@@ -57,4 +57,13 @@ void RingBarriers::release(Builder& builder, const Expr& turn, const Expr& rank,
   builder.close();
 }
 
+/// A lane for each block.
+void RingBarriers::release_in_cluster(Builder& builder, const Expr& turn, const Loc& loc) const {
+  const Expr lane = builder.linear_thread_index(loc) % kLanes;
+  builder.sync_warp(-1, loc);
+  builder.open_if(lane < builder.cluster_size(loc), loc);
+  builder.instruct(Intrinsic::RemoteArrive, {make_load(empty, {slot(turn)}), lane}, loc);
+  builder.close();
+}
+
 }  // namespace tilewright

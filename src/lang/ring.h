@@ -31,6 +31,7 @@ struct RingBarriers {
   void commit(Builder& builder, const Expr& turn, const Loc& loc) const;
   /// `rank`, if defined, names the block of the cluster whose ring it is.
   void release(Builder& builder, const Expr& turn, const Expr& rank, const Loc& loc) const;
+  void release_in_cluster(Builder& builder, const Expr& turn, const Loc& loc) const;
 };
 
 }  // namespace tilewright

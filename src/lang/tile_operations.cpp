@@ -4,6 +4,7 @@
 #include "expr/text.h"
 #include "ir/walk.h"
 #include "lang/builder.h"
+#include "lang/nest.h"
 #include "lang/rules.h"
 #include "support/check.h"
 
@@ -38,40 +39,6 @@ Region widen(const Operand& operand, const Operand& other, const Loc& loc) {
   extents.insert(extents.begin(), rank - extents.size(), 1);
   return {operand.corner, std::move(extents)};
 }
-
-/// Global accesses are checked anyway. A tile operation also clips what it does to other buffers.
-Expr inside(const Expr& address, const std::vector<int>& axes) {
-  Expr condition = true;
-  if (address->buffer->scope == Scope::Global) return condition;
-  for (const int axis : axes) {
-    const Expr& index = address->args[axis];
-    condition = condition && index >= 0 && index < address->buffer->shape[axis];
-  }
-  return condition;
-}
-
-/// A loop nest over some extents, made constant where a tile's shape bounds them.
-struct Nest {
-  std::vector<Expr> vars;
-  std::vector<Expr> extents;
-  Expr live = true;
-  Facts facts;
-
-  void add(const Expr& extent, const Expr& bound) {
-    const Expr trips = extent.as_int() || !bound.defined() ? extent : bound;
-    vars.push_back(
-        make_var(std::string(1, static_cast<char>('i' + vars.size() % 6)), trips.type()));
-    extents.push_back(trips);
-    facts.add_range(vars.back(), trips);
-    live = live && vars.back() < extent;
-  }
-
-  Stmt guarded(const Expr& condition, Stmt action) const {
-    const Expr needed = facts.simplify(live && condition);
-    const Loc loc = action.loc();
-    return is_const(needed, 1) ? action : Stmt(If{needed, {std::move(action)}}, loc);
-  }
-};
 
 Expr tile_bound(const Region& region, int axis) {
   return region.buffer()->scope == Scope::Global ? Expr() : region.buffer()->shape[axis];

@@ -448,8 +448,9 @@ class Inserter {
 
   /// Whether `body` may stand still until other threads have done something.
   bool may_wait(const Block& body) const {
-    for (const Intrinsic wait : {Intrinsic::BarrierWait, Intrinsic::BarrierTest, Intrinsic::Barrier,
-                                 Intrinsic::ClusterWait, Intrinsic::GrowRegisters}) {
+    for (const Intrinsic wait :
+         {Intrinsic::BarrierWait, Intrinsic::BarrierTest, Intrinsic::Barrier,
+          Intrinsic::ClusterWait, Intrinsic::GrowRegisters, Intrinsic::Take}) {
       if (calls(body, wait)) return true;
     }
     if (!contains<While>(body)) return false;
@@ -479,7 +480,7 @@ class Inserter {
 
   Block run_role(const Stmt& stmt, const Place& place, State& state) {
     const Role& role = *stmt.as<Role>();
-    const Origin here{role.threads, may_wait(role.body)};
+    const Origin here{role.threads, !kernel_.units.empty() || may_wait(role.body)};
     // Roles of which one waits run side by side, and a barrier between them would hang. What this
     // role's own threads did earlier, a barrier within it can order.
     State outside = state;

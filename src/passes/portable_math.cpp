@@ -103,7 +103,9 @@ class Expander {
     // In two steps, so that the result can be subnormal or infinite.
     const Expr whole = let(cast(i32, n));
     const Expr half = let(whole >> 1);
-    return select(is_nan(x), x, series * power_of_two(f32, half) * power_of_two(f32, whole - half));
+    // Named, so that NVVM does not put a branch around it.
+    const Expr power = let(series * power_of_two(f32, half) * power_of_two(f32, whole - half));
+    return select(is_nan(x), x, power);
   }
 
   /// 2^x, for as far as an `f32` can tell.

@@ -108,6 +108,12 @@ int64_t Formula::evaluate_by_folding(const Node& node, const SymbolValues& value
                       format("`{}` cannot be evaluated before the launch", result.str()));
 }
 
+bool Formula::is_known(const SymbolValues& values) const {
+  return std::ranges::all_of(nodes_, [&](const Node& node) {
+    return node.op != Op::Var || values.has(static_cast<int>(node.value));
+  });
+}
+
 std::optional<int> Formula::linear_unknown(const SymbolValues& values) const {
   std::optional<int> unknown;
   for (const Node& node : nodes_) {

@@ -75,6 +75,8 @@ class Formula {
   std::optional<int> as_symbol() const {
     return nodes_.back().op == Op::Var ? std::optional<int>(nodes_.back().value) : std::nullopt;
   }
+  /// Whether all its symbols have values.
+  bool is_known(const SymbolValues& values) const;
   /// The slot of the one symbol that has no value yet, if the formula is linear in it.
   std::optional<int> linear_unknown(const SymbolValues& values) const;
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "support/check.h"
 #include "support/formats.h"
@@ -78,7 +79,7 @@ struct Signature::Given {
   std::pmr::vector<int64_t> shape, strides;
   bool empty = false;
 
-  Given(const Slot& slot, const TensorView& view, Arena& arena)
+  Given(const Slot& slot, const TensorView& view, Arena& arena, bool any_rank = false)
       : slot(&slot),
         shape(view.shape.begin(), view.shape.end(), &arena),
         strides(shape.size(), &arena) {
@@ -88,10 +89,7 @@ struct Signature::Given {
     if (per_element == 0) {
       refuse(parameter, format("must have type {}, but has {}", type.name(), view.type.name()));
     }
-    if (shape.size() != slot.shape.size()) {
-      refuse(parameter, format("must have {} dimensions, but its shape is ({})", slot.shape.size(),
-                               fmt::join(shape, ", ")));
-    }
+    if (!any_rank || shape.empty()) check_rank();
     shape.back() *= per_element;
     uint64_t dense = 1;
     for (size_t d = shape.size(); d-- > 0; dense *= shape[d]) {
@@ -111,12 +109,37 @@ struct Signature::Given {
     }
   }
 
+  void check_rank() const {
+    if (shape.size() == slot->shape.size()) return;
+    refuse(slot->parameter, format("must have {} dimensions, but its shape is ({})",
+                                   slot->shape.size(), fmt::join(shape, ", ")));
+  }
+
+  int64_t elements() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+  }
+
+  /// Takes on another shape, if that names the same elements in the same order.
+  void reshape(std::span<const int64_t> other) {
+    int64_t dense = 1;
+    for (size_t d = shape.size(); d-- > 0; dense *= shape[d]) {
+      if (stride_matters(d) && strides[d] != dense) return;
+    }
+    if (std::accumulate(other.begin(), other.end(), 1.0, std::multiplies()) !=
+        static_cast<double>(dense))
+      return;
+    shape.assign(other.begin(), other.end());
+    strides.resize(shape.size());
+    std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), int64_t{1},
+                        std::multiplies());
+  }
+
   /// A stride along which there is nowhere to go can be anything.
   bool stride_matters(size_t d) const { return !empty && shape[d] > 1; }
 };
 
 Signature::Signature(const Program& program, const std::vector<Guard>& wishes)
-    : name_(program.name), symbols_(program.loc) {
+    : name_(program.name), takes_any_shape_(program.takes_any_shape), symbols_(program.loc) {
   for (const Parameter& parameter : program.parameters) {
     Slot& slot = slots_.emplace_back(Slot{parameter});
     if (!parameter.tensor) {
@@ -175,7 +198,7 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
         call.values[slots_[i].symbol] = reinterpret_cast<intptr_t>(view->data);
         continue;
       }
-      given.emplace_back(slots_[i], *view, arena);
+      given.emplace_back(slots_[i], *view, arena, takes_any_shape_);
       call.tensors[i] = view->data;
     } else if (std::holds_alternative<NewTensor>(argument)) {
       if (options.caller == nullptr)
@@ -189,6 +212,8 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     throw ArgumentError(symbols_.loc(), format("`{}` cannot run on {}", name_, call.device.str()));
   }
 
+  for (Given& tensor : std::span(given).first(takes_any_shape_ ? given.size() : 0))
+    conform(tensor, call.values, arena);
   solve_sizes(given, call.values);
   for (const Given& tensor : given) check_layout(tensor, call.values);
   for (const auto& [condition, source] : checks_) {
@@ -207,6 +232,35 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     check_layout(tensor, call.values);
   }
   return call;
+}
+
+/// Extents that earlier parameters have not settled are the tensor's own, from the last that the
+/// settled ones leave over. The first of them takes all the elements that are left.
+void Signature::conform(Given& tensor, SymbolValues& values, Arena& arena) const {
+  const std::vector<Formula>& declared = tensor.slot->shape;
+  std::pmr::vector<int64_t> shape(declared.size(), &arena);
+  std::pmr::vector<int64_t> left(tensor.shape, &arena);
+  const auto take = [&] {
+    const int64_t last = left.empty() ? 1 : left.back();
+    if (!left.empty()) left.pop_back();
+    return last;
+  };
+  const auto open =
+      std::ranges::find_if(declared, [&](const Formula& f) { return !f.is_known(values); });
+  double others = 1;
+  for (size_t d = declared.size(); d-- > 0;) {
+    int64_t own = take();
+    shape[d] = declared[d].is_known(values) ? declared[d](values) : own;
+    while (shape[d] > 0 && own % shape[d] != 0 && !left.empty()) own *= take();
+    if (shape[d] > 0 && own > shape[d]) left.push_back(own / shape[d]);
+    if (&declared[d] != std::to_address(open)) others *= static_cast<double>(shape[d]);
+  }
+  if (open != declared.end() && others > 0)
+    shape[open - declared.begin()] =
+        static_cast<int64_t>(static_cast<double>(tensor.elements()) / others);
+  if (tensor.slot->parameter.tensor->contiguous()) tensor.reshape(shape);
+  tensor.check_rank();
+  solve_sizes({&tensor, 1}, values);
 }
 
 /// Sizes that stand alone as extents come first, so that a mismatch is reported where it is seen.

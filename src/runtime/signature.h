@@ -62,12 +62,14 @@ class Signature {
   };
   struct Given;
 
+  void conform(Given& tensor, SymbolValues& values, Arena& arena) const;
   void solve_sizes(std::span<const Given> tensors, SymbolValues& values) const;
   void check_layout(const Given& tensor, const SymbolValues& values) const;
   /// The parameters whose memory meets another's, where one of the two is written.
   std::pmr::vector<size_t> overlapping(const Invocation& call) const;
 
   std::string name_;
+  bool takes_any_shape_;
   Symbols symbols_;
   std::vector<Slot> slots_;
   std::vector<Check> checks_;

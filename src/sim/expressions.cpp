@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <cmath>
+#include "ir/walk.h"
 #include "sim/translator.h"
 #include "support/check.h"
 #include "support/formats.h"
@@ -235,6 +236,7 @@ void Translator::add_global(const Buffer& buffer, size_t argument) {
   code_.globals.push_back(
       {buffer, argument, written_.contains(owner), to_formulas(buffer->shape, symbols_),
        to_formulas(owner->shape, symbols_), to_formulas(owner->strides, symbols_)});
+  code_.globals.back().is_workspace = kernel_.is_npu && effects(kernel_.body).reads.contains(owner);
 }
 
 int Translator::reserve(int64_t words) {

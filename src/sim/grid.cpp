@@ -4,6 +4,13 @@
 
 namespace tilewright::sim {
 
+std::string Code::thread_name(int thread) const {
+  for (const NpuUnit& unit : units) {
+    if (unit.threads.contains({thread, 1})) return unit.name;
+  }
+  return format("thread {}", thread);
+}
+
 std::string Code::shared_name(uint32_t address) const {
   std::string text;
   for (const auto& [buffer, start] : shared) {

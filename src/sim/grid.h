@@ -41,11 +41,15 @@ struct Code {
     std::vector<Formula> shape;
     std::vector<Formula> storage_shape, storage_strides;
     bool is_in_use_before = false;  ///< By the launch before, which a dependent one overlaps.
+    /// Units pass tiles through it, padding and all, so it may be given undefined values.
+    bool is_workspace = false;
   };
 
   const Loc& loc(uint32_t site) const { return instructions[site].loc; }
   /// `byte 256 of `tile``
   std::string shared_name(uint32_t address) const;
+  /// `thread 3`, or `the cube unit`
+  std::string thread_name(int thread) const;
   int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
 
   std::string name;
@@ -56,6 +60,7 @@ struct Code {
   int64_t shared_bytes = 0;
   std::vector<Placement> shared;
   Agents agents;
+  std::vector<NpuUnit> units;
 
   std::vector<Instruction> instructions;
   std::vector<size_t> labels;

@@ -5,6 +5,7 @@
 #include "sim/matrix.h"
 #include "sim/mbarriers.h"
 #include "sim/registers.h"
+#include "sim/semaphores.h"
 #include "sim/translator.h"
 #include "sim/watcher.h"
 #include "support/check.h"
@@ -47,6 +48,14 @@ int source_lane(Intrinsic kind, int lane, int operand, int width) {
   return source < first + width ? source : lane;
 }
 
+int64_t combine(Reduction kind, int64_t a, int64_t b) {
+  if (kind == Reduction::BitAnd) return a & b;
+  if (kind == Reduction::BitOr) return a | b;
+  if (kind == Reduction::BitXor) return a ^ b;
+  if (kind == Reduction::Sum || kind == Reduction::AbsSum) return a + b;
+  return kind == Reduction::Min ? std::min(a, b) : std::max(a, b);
+}
+
 }  // namespace
 
 void Translator::run(const Call& call) {
@@ -85,6 +94,7 @@ void Translator::run(const Call& call) {
     case ShuffleDown: return shuffle(call);
     case Ballot:
     case Match: return vote(call);
+    case WarpReduce: return reduce(call);
     case AtomicAdd:
     case AtomicMax:
     case AtomicOr:
@@ -100,6 +110,8 @@ void Translator::run(const Call& call) {
     case BarrierAddBytes:
     case BarrierTest:
     case BarrierWait: return mbarrier(call);
+    case Post:
+    case Take: return semaphore(call);
     case RemoteArrive:
     case RemoteLoad:
     case RemoteSend:
@@ -160,6 +172,8 @@ void Translator::run(const Call& call) {
     case StreamStore:
     case Transpose:
     case Multiply:
+    case SetFlag:
+    case WaitFlag:
     case SyncRole:
     case SyncThreads: internal_error(format("lowering left `{}`", info(call.intrinsic).name));
   }
@@ -241,6 +255,26 @@ void Translator::vote(const Call& call) {
         if (warp.bits(value, other) == (matches ? warp.bits(value, lane) : 1)) ayes |= 1U << other;
       });
       warp.set(*result, lane, ayes, (warp.undefined(value) & voters) != 0);
+    });
+    warp[*result].origin = warp[value].origin;
+  });
+}
+
+void Translator::reduce(const Call& call) {
+  const std::optional<Value> result = result_of(call);
+  const Value value = evaluate(call.args[0]);
+  const Value everyone = evaluate(make_int(u32, -1));
+  emit([=, kind = static_cast<Reduction>(constant(call.args[1]))](Warp& warp) {
+    meet(warp, everyone, "a warp's reduction");
+    if (!result) return;
+    std::optional<int64_t> total;
+    for_each_lane(warp.active, [&](int lane) {
+      const int64_t term = warp.integer(value, lane);
+      total = total ? combine(kind, *total, term) : term;
+    });
+    const bool is_undefined = (warp.undefined(value) & warp.active) != 0;
+    for_each_lane(warp.active, [&](int lane) {
+      warp.set(*result, lane, static_cast<uint32_t>(*total), is_undefined);
     });
     warp[*result].origin = warp[value].origin;
   });
@@ -331,6 +365,15 @@ void Translator::mbarrier(const Call& call) {
     const Mask over = test_mbarrier(warp, barrier, operand);
     for_each_lane(result ? warp.active : 0,
                   [&](int lane) { warp.set(*result, lane, has(over, lane) ? 1 : 0, false); });
+  });
+}
+
+void Translator::semaphore(const Call& call) {
+  emit([count = pointer(call.args[0], 32), posts = call.intrinsic == Intrinsic::Post,
+        number = evaluate(indices(call.args[0]).back()), from = call.text](Warp& warp) {
+    if (posts) return post(warp, count);
+    if (take(warp, count)) return;
+    warp.lacks = format("for flag {} from {}", warp.integer(number, first_lane(warp.active)), from);
   });
 }
 

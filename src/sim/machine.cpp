@@ -128,8 +128,8 @@ void Warp::require_full(std::string_view what) const {
 
 CheckError Warp::finding(Check check, int lane, std::string_view message) const {
   return make_finding(check, current->loc,
-                      format("{} (thread {} of {} in `{}`)", message, kLanes * index + lane,
-                             block.str(), code.name));
+                      format("{} ({} of {} in `{}`)", message,
+                             code.thread_name(kLanes * index + lane), block.str(), code.name));
 }
 
 void Warp::report(Check check, int lane, std::string_view message) const {

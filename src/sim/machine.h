@@ -42,6 +42,7 @@ struct Wait {
     None,
     Barrier,    ///< `object` is its id.
     Mbarrier,   ///< `object` is its address.
+    Semaphore,  ///< `Warp::lacks` says what for.
     Cluster,    ///< At the cluster's barrier.
     Registers,  ///< `object` is how many each thread asks for.
     Loop,       ///< It has been in a `While` for long, and lets others run.
@@ -126,6 +127,7 @@ struct Warp {
   std::vector<Mask> saved;  ///< Two for each enclosing branch or loop.
 
   Wait wait;
+  std::string lacks;
   bool ended = false;
   std::optional<bool> barrier_vote;  ///< Set when the barrier at which it last arrived opens.
   uint64_t trips = 0;                ///< Of all `While` loops.
@@ -202,8 +204,9 @@ struct ThreadBlock {
   /// The first time that warps met at a barrier from two lines: one warp's, and another's.
   std::optional<std::pair<Stamp, Stamp>> first_mismatch;
   std::map<uint32_t, Mbarrier> mbarriers;
-  std::vector<Delivery> deliveries;  ///< In order of issue.
-  std::vector<Stamp> launch_waits;   ///< For the launch before.
+  std::map<uint32_t, std::vector<Clock>> semaphores;  ///< For each count, the oldest first.
+  std::vector<Delivery> deliveries;                   ///< In order of issue.
+  std::vector<Stamp> launch_waits;                    ///< For the launch before.
   /// The latest access to this block's memory by each warp of the cluster's other blocks.
   std::map<std::pair<uint32_t, int>, Stamp> visits;
 };

@@ -60,6 +60,7 @@ std::string describe_state(const Warp& warp) {
   switch (warp.wait.kind) {
     case Wait::Barrier: return describe_barrier_wait(warp);
     case Wait::Mbarrier: return describe_mbarrier_wait(warp);
+    case Wait::Semaphore: return warp.lacks;
     case Wait::Cluster: return "at the cluster's barrier";
     case Wait::Registers:
       return format("to grow from {} registers to {}, but only {} have been given up",
@@ -76,6 +77,21 @@ Check diagnose(const Warp& warp) {
   return has_all_arrivals ? Check::Bytes : Check::Deadlock;
 }
 
+/// A unit's first warp waits for its flags, and the others only for that warp.
+[[noreturn]] void report_stuck_units(const ThreadBlock& block, const Warp& culprit) {
+  CheckError error =
+      make_finding(Check::Deadlock, culprit.current->loc,
+                   format("no unit of {} in `{}` can go on", block.str(), culprit.code.name));
+  for (const auto& [name, threads] : culprit.code.units) {
+    const Warp& first = *block.warps[threads.begin / kLanes];
+    error =
+        first.wait.kind == Wait::Semaphore
+            ? std::move(error).note(first.current->loc, format("{} waits {}", name, first.lacks))
+            : std::move(error).note(Loc::unknown(), format("{} has ended", name));
+  }
+  throw CheckError(error);
+}
+
 [[noreturn]] void report_deadlock(ThreadBlock& block) {
   struct Alike {
     Loc loc;
@@ -86,6 +102,7 @@ Check diagnose(const Warp& warp) {
   const Warp* culprit = nullptr;
   std::ranges::sort(block.warps, {}, [](const auto& warp) { return warp->index; });
   for (const auto& warp : block.warps) {
+    if (warp->wait.kind == Wait::Semaphore) report_stuck_units(block, *warp);
     const Alike one{warp->ended ? Loc::unknown() : warp->current->loc,
                     warp->ended ? "" : describe_state(*warp), warp->index, warp->index};
     const bool joins =

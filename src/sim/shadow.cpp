@@ -16,7 +16,7 @@ constexpr std::array<std::string_view, 4> kDoes{"reads", "updates", "writes", "w
 std::string author(const Stamp& stamp, int lane, const Warp& reporter) {
   std::string text(kUnits[static_cast<size_t>(stamp.unit)]);
   const auto add = [&](const std::string& part) { text += (text.empty() ? "" : " of ") + part; };
-  if (is_per_thread(stamp.unit)) add(format("thread {}", kLanes * stamp.owner + lane));
+  if (is_per_thread(stamp.unit)) add(reporter.code.thread_name(kLanes * stamp.owner + lane));
   if (stamp.unit == Unit::Gemm) add(format("warp {}", stamp.owner));
   if (stamp.block != reporter.block.number) add(reporter.grid.block_name(stamp.block));
   return text;

@@ -34,6 +34,7 @@ Setup::Global measure(const Code::Global& global, void* data, const Dispatch& di
     out.undefined = blank.flags.data();
     out.is_scratch = !blank.memory.is_output;
   }
+  out.is_scratch |= global.is_workspace;
   for (const Formula& extent : global.shape) out.shape.push_back(extent(dispatch.values));
   int64_t last = 0;
   for (size_t d = 0; d < global.storage_shape.size(); ++d) {

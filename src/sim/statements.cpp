@@ -43,8 +43,9 @@ Translator::Translator(const Launch& kernel, const Symbols& symbols, int sm)
       symbols_(symbols),
       mma_unit_(sm < 90 ? TensorCore::Unit::AmpereMma : TensorCore::Unit::HopperMma),
       written_(effects(kernel.body).writes),
-      code_{kernel.name,    kernel.threads,      kernel.min_blocks, kernel.cooperative,
-            kernel.cluster, kernel.shared_bytes, kernel.shared,     count_agents(kernel)},
+      code_{kernel.name,        kernel.threads,       kernel.min_blocks,
+            kernel.cooperative, kernel.cluster,       kernel.shared_bytes,
+            kernel.shared,      count_agents(kernel), kernel.units},
       loc_(kernel.loc) {
   for (size_t map = 0; map < kernel.tensor_maps.size(); ++map)
     add_global(kernel.tensor_maps[map].tensor, map);

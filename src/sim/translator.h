@@ -74,10 +74,12 @@ class Translator {
   void report(const Call& call);
   void shuffle(const Call& call);
   void vote(const Call& call);
+  void reduce(const Call& call);
   void remote(const Call& call);
   void atomic(const Call& call);
   void barrier(const Call& call);
   void mbarrier(const Call& call);
+  void semaphore(const Call& call);
   void move_matrices(const Call& call);
   void mma(const Call& call);
   void claim(const Call& call);

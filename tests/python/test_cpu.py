@@ -318,17 +318,30 @@ def test_every_thread_does_some_work_between_two_roles(target):
 @pytest.mark.parametrize("rows", [1, 300])
 def test_no_operator_is_left_to_the_simulator(cpu, rows):
     x, w, v = torch.randn(rows, 384).bfloat16(), torch.randn(200, 384), torch.randn(384)
+    stack, logits = torch.randn(2, 256, 384), torch.randn(rows, 64)
+    down, counts = torch.randn(2, 384, 128), torch.tensor([rows, 0])
+    shares, slots = torch.rand(rows, 2), torch.randint(2, (rows, 2), dtype=torch.int32)
+
+    def prepared(weight):
+        formats = ("fp8_block", "fp8_tensor", "int8", "ternary", "int4", "mxfp4", "nvfp4")
+        return [ops.prepare_weight(weight, name) for name in formats]
+
     calls = {
+        "combine": lambda f: f(x, slots, shares),
+        "grouped_linear": lambda f: [f(x, each, counts) for each in prepared(stack)],
         "layer_norm": lambda f: f(x, v, v),
         "layer_norm_backward": lambda f: f(x, x, v),
-        "linear": lambda f: (f(x, ops.prepare_weight(w)), f(x, ops.quantize(w))),
+        "linear": lambda f: [f(x, each) for each in (*prepared(w), ops.quantize(w))],
         "matmul": lambda f: (f(x.float(), w, True), f(x, w.T.bfloat16().contiguous())),
+        "moe": lambda f: f(x, ops.prepare_weight(stack), ops.prepare_weight(down), shares, slots),
+        "permute": lambda f: f(x, slots, 2),
         "prepare_weight": lambda f: f(w),
         "quantize": lambda f: [f(x, code) for code in ("e4m3", "e2m1", "int8")],
         "quantize_in_place": lambda f: f(x),
         "rms_norm": lambda f: f(x, v),
         "rms_norm_backward": lambda f: f(x, x, v),
         "rms_norm_quantize": lambda f: f(x, v),
+        "route": lambda f: (f(logits, 4), f(logits, 4, "sigmoid", groups=4, top_groups=2)),
         "swiglu_quantize": lambda f: f(x),
     }
     assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}

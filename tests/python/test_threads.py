@@ -1,6 +1,8 @@
 """Thread-level code, and the barriers that the compiler adds to it."""
 
 import ctypes
+import functools
+import operator
 
 import pytest
 import torch
@@ -116,6 +118,26 @@ def test_shuffles(dtype):
     lane, first = t % 32, t // 32 * 32
     rows = [t // 8 * 8 + 3, t ^ 5, t - 2 * (lane >= 2), t + 2 * (lane < 30)]
     assert_equal(result, torch.stack([*rows, first * 32 + 496, first + 31, first]))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+@pytest.mark.parametrize("threads", [64, 45])
+def test_a_warp_reduces_the_words_of_the_lanes_that_exist(dtype, threads):
+    words = torch.randint(-(2**31), 2**31, (threads,)) & ~0x30 | 0x500
+    terms = words % 2**32 if dtype == "uint32" else words
+
+    @run(words.int(), torch.zeros(4, threads, dtype=torch.int64), threads=threads)
+    def result(X, Y):
+        t = T.get_thread_binding()
+        x = T.cast(X[t], dtype)
+        Y[0, t], Y[1, t] = T.warp_reduce_max(x), T.warp_reduce_min(x)
+        Y[2, t], Y[3, t] = T.warp_reduce_bitand(x), T.warp_reduce_bitor(x)
+
+    for warp, got in zip(terms.split(32), result.split(32, 1), strict=True):
+        folds = [
+            functools.reduce(f, warp.tolist()) for f in (max, min, operator.and_, operator.or_)
+        ]
+        assert_equal(got, torch.tensor(folds)[:, None].expand_as(got))
 
 
 def test_dp4a():
