@@ -15,6 +15,7 @@ namespace nb = nanobind;
 
 void bind_values(nb::module_& module);
 void bind_builder(nb::module_& module);
+void bind_ascend(nb::module_& module);
 void bind_launcher(nb::module_& module);
 void bind_operators(nb::module_& module);
 

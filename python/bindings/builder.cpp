@@ -192,6 +192,7 @@ Program finish(Builder& builder, const std::vector<size_t>& order) {
 
 struct Settings : Options {
   std::string prelude;  ///< Foreign source that comes before the program's own.
+  bool takes_any_shape = false;
 };
 
 Program configured(Program program, const std::vector<size_t>& outputs, const Settings& options) {
@@ -199,6 +200,7 @@ Program configured(Program program, const std::vector<size_t>& outputs, const Se
   for (Parameter& parameter : program.parameters) parameter.output = false;
   for (const size_t position : outputs) program.parameters.at(position).output = true;
   program.options = options;
+  program.takes_any_shape |= options.takes_any_shape;
   return program;
 }
 
@@ -210,6 +212,7 @@ void bind_builder(nb::module_& module) {
   nb::class_<Settings>(module, "Options")
       .def(nb::init<>())
       .def_rw("prelude", &Settings::prelude)
+      .def_rw("takes_any_shape", &Settings::takes_any_shape)
       .def_rw("fast_math", &Options::fast_math)
       .def_rw("implicit_barriers", &Options::implicit_barriers)
       .def_rw("warp_specialize", &Options::warp_specialize)

@@ -51,6 +51,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_values(module);
   bind_builder(module);
+  bind_ascend(module);
   bind_launcher(module);
   bind_operators(module);
 }

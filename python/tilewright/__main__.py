@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import runpy
 import sys
 import traceback
 from importlib.util import find_spec
+from pathlib import Path
 
 import tilewright
 from tilewright import profiler, targets
@@ -38,11 +40,21 @@ def choose_target(requested: str | None) -> None:
     targets.map_gpu = targets.is_on_host()
 
 
+def names_npu(words: list[str]) -> bool:
+    """Whether a file on the command line has a device such as "npu:0" in it."""
+    files = (Path(word) for word in words if word.endswith(".py") and os.path.isfile(word))
+    return any(re.search(rb"""["']npu\b""", file.read_bytes()) for file in files)
+
+
 def run(arguments: argparse.Namespace) -> None:
     choose_target(arguments.target)
     profiler.quick = arguments.quick
-    # On a GPU there is nothing to map, and mapping would slow every call of torch.
-    tilewright.install_as_tilelang(targets.is_on_host() and find_spec("torch") is not None)
+    has_torch = find_spec("torch") is not None
+    tilewright.install_as_tilelang(has_torch and targets.is_on_host())
+    if has_torch and not targets.is_on_host():
+        from tilewright.compat import devices
+
+        devices.map_devices("cuda", lazily=not names_npu(arguments.program))
 
     sys.argv = arguments.program
     if arguments.module:

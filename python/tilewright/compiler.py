@@ -43,6 +43,7 @@ class JITKernel(_core.Launcher):
         self.out_idx = output_positions(func, out_idx)
         self._options = to_options(pass_configs)
         self._options.prelude = prelude.from_flags(compile_flags)
+        self._options.takes_any_shape = "npuir" in str(target)
         self._program = func.program.configured(self.out_idx, self._options)
         self._target = targets.canonical(target)
         super().__init__(self._program, self.out_idx)

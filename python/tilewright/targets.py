@@ -20,10 +20,10 @@ map_gpu = False
 def canonical(target: Any) -> str:
     """Our spelling of ours or TileLang's. It is empty if the tensors' device is to decide."""
     text = "auto" if target is None else str(target)
-    named = re.search(r"\b(auto|cuda|nvptx|sim|cpu|c|llvm)\b", text)
+    named = re.search(r"\b(auto|npuir|cuda|nvptx|sim|cpu|c|llvm)\b", text)
     if named is None:
         raise error(f"the target {text!r} is not supported", "use cuda, cpu or sim")
-    if named[1] == "auto":
+    if named[1] in ("auto", "npuir"):
         return ""
     kind = {"nvptx": "cuda", "c": "cpu", "llvm": "cpu"}.get(named[1], named[1])
     if kind == "cuda" and map_gpu:

@@ -93,6 +93,16 @@ def target(request, monkeypatch, build_cubins, remarks):
 
 
 @pytest.fixture
+def tiling(request, target):
+    """Forces that of Hopper's product. Two blocks take all the tiles, in several rounds."""
+    if not target.endswith("sm_90a"):
+        pytest.skip("only Hopper's kernel has tilings")
+    _core.force_schedule((*request.param, 2, -1, 2**30))
+    yield request.param
+    _core.force_schedule(None)
+
+
+@pytest.fixture
 def sim(monkeypatch):
     """For tests of the front end and of the simulator's checks, which no architecture changes."""
     monkeypatch.setenv("TILEWRIGHT_TARGET", "sim")

@@ -10,6 +10,7 @@ import torch
 
 import tilewright
 import tilewright.language as T
+from tilewright import ops
 
 THREADS = [1, 7, 32, 45, 64, 96, 128, 160, 256, 384, 1024]
 WARPS = [32, 64, 96, 128, 192, 256, 384]
@@ -34,6 +35,25 @@ def run(*tensors, threads=1, blocks=1, pass_configs=None):
                 inlined(*[A, B, C, D][: len(tensors)])
 
         tilewright.compile(kernel, pass_configs=pass_configs)(*padded)
+        return tensors[-1]
+
+    return decorate
+
+
+def run_on_npu(*tensors, blocks=1):
+    """As `run`, for an NPU. The function takes the block's and the vector unit's index first."""
+    padded = [*tensors, *[None] * (4 - len(tensors))]
+    types = [T.Tensor(1) if t is None else T.Tensor(tuple(t.shape), t.dtype) for t in padded]
+
+    def decorate(body):
+        inlined = T.macro(body)
+
+        @T.prim_func
+        def kernel(A: types[0], B: types[1], C: types[2], D: types[3]):
+            with T.Kernel(blocks, is_npu=True) as (cid, vid):
+                inlined(cid, vid, *[A, B, C, D][: len(tensors)])
+
+        tilewright.compile(kernel, target="npuir")(*padded)
         return tensors[-1]
 
     return decorate
@@ -90,6 +110,13 @@ def small(*shape, dtype=torch.float32):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_no_remarks(call, monkeypatch):
+    """About the kernels that the operators in `call` would need on Hopper."""
+    with monkeypatch.context() as patch:
+        patch.setenv("TILEWRIGHT_TARGET", "cuda:sm_90a")
+        assert ops.precompile(call) == []
 
 
 @contextlib.contextmanager

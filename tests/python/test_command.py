@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tilewright import _core
 
@@ -49,6 +50,14 @@ def test_every_spelling_of_an_import_works():
 @pytest.mark.parametrize("name", ["cpu", "sim"])
 def test_a_program_for_a_gpu_runs_on_the_host(name):
     assert output_of("-m", "tilewright", "--target", name, PROGRAMS / "devices.py") == "done\n"
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_program_for_an_npu_runs(name):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    output = output_of("-m", "tilewright", "--target", name, PROGRAMS / "ascend.py")
+    assert output == "refused\ndone\n"
 
 
 def test_a_module_runs_and_an_error_shows_the_users_lines_alone(monkeypatch):

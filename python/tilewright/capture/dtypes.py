@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from tilewright import _core
@@ -111,3 +112,11 @@ def _named(name: str) -> dtype | None:
     made = str.__new__(dtype, description[0])
     made.name, made.bits, made.lanes = description
     return _canonical.setdefault(description[0], made)
+
+
+class KeepsTypes(ModuleType):
+    """TileLang for Ascend lacks the types, so its programs assign `T.float16 = "float16"`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (isinstance(value, str) and value == name and find_dtype(name)):
+            super().__setattr__(name, value)

@@ -41,6 +41,12 @@ class Binding(NamedTuple):
     value: Any
     scope: Scope | None
     """The name may not be read once this has closed."""
+    unit: Scope | None = None
+    outside: Binding | None = None
+    """What the name means again after `unit`: one unit of an NPU cannot rebind another's names."""
+
+    def in_force(self) -> Binding:
+        return self.outside if self.outside and self.unit and self.unit.closed else self
 
 
 def _lives_in_kernel(value: object) -> bool:
@@ -63,6 +69,9 @@ class Frame:
 
     def load(self, name: str, value: Any) -> Any:
         bound = self.names.get(name)
+        if bound and bound.value is value:
+            bound = bound.in_force()
+            value = bound.value
         if bound and bound.scope and bound.scope.closed and bound.value is value:
             scalar = not isinstance(value, Buffer | Region | Variable)
             raise error(
@@ -76,6 +85,7 @@ class Frame:
     def bind(self, name: str, value: Any) -> Any:
         """Gives `name` to `value`, whatever it stood for before."""
         scope: Scope | None = None
+        old, unit = self._binding(name), self.trace.scope.unit
         if _lives_in_kernel(value):
             scope = self.trace.scope
             if isinstance(value, Variable) and value.unnamed is not None:
@@ -83,12 +93,16 @@ class Frame:
                 value.unnamed = None
             elif isinstance(value, Expr | Buffer):
                 value.native.suggest_name(name)
-        elif old := self.names.get(name):
+        elif old:
             # Tracing has changed the name even if the kernel never takes this path.
             scope = old.scope if _alike(old.value, value) else self.trace.scope.control
             scope = self.trace.scope.control if scope and scope.closed else scope
-        self.names[name] = Binding(value, scope)
+        outside = old.outside if old and old.unit is unit else old
+        self.names[name] = Binding(value, scope, unit, outside)
         return value
+
+    def _binding(self, name: str) -> Binding | None:
+        return self.names[name].in_force() if name in self.names else None
 
     def keep(self, name: str, value: Any) -> Any:
         """Evaluates `value` here, once, so that later stores do not change it."""
@@ -104,7 +118,7 @@ class Frame:
         return kept
 
     def assign(self, name: str, value: Any) -> Any:
-        old = self.names.get(name)
+        old = self._binding(name)
         if old and isinstance(old.value, Variable) and old.scope and not old.scope.closed:
             allocated = isinstance(value, Buffer) or (isinstance(value, Variable) and value.unnamed)
             if not allocated:

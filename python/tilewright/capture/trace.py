@@ -24,6 +24,8 @@ class Scope:
         self.closed = False
         self.control: Scope = parent.control if parent and kind == "launch" else self
         """The innermost enclosing scope that might not run, or else the function's."""
+        self.unit: Scope | None = self if kind == "scope" else parent and parent.unit
+        """The enclosing `T.Scope`."""
 
 
 class Trace:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable
 from threading import Thread
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tilewright import targets
+from tilewright.compat import npu
 
 _DEVICE_IS_POSITIONAL = {torch.device, torch.Tensor.to, torch._C._nn._parse_to}
 _PRODUCTS = {
@@ -25,22 +27,27 @@ _NARROW = (torch.float16, torch.bfloat16)
 _IS_CUDA = torch.Tensor.is_cuda.__get__
 
 
-def map_devices(device: str) -> None:
-    """From here on, `npu` and `cuda` both mean `device`, which is `"cpu"` or `"cuda"`."""
+def map_devices(device: str, lazily: bool = False) -> None:
+    """From here on, `npu` and `cuda` both mean `device`, which is `"cpu"` or `"cuda"`.
+
+    Mapping slows every call of torch, so `lazily` it waits until `torch_npu`'s names are used.
+    """
+
+    @functools.cache
+    def start() -> None:
+        _map_generators(device)
+        _map_loads(device)
+        # A mode belongs to one thread, and torch steps out of it while it serves `backward`.
+        for owner, name in ((torch.autograd, "_engine_run_backward"), (Thread, "_bootstrap_inner")):
+            setattr(owner, name, _under_mapping(getattr(owner, name), device))
+        DeviceMapping(device).__enter__()
+
     if device == "cpu":
         _imitate_cuda()
         torch.compile = _uncompiled
-    torch.npu = torch.cuda
-    torch.Tensor.npu = lambda self, *args, **kwargs: self.to(device)
-    torch.nn.Module.npu = lambda self, *args, **kwargs: self.to(device)
-    sys.modules["torch_npu"] = ModuleType("torch_npu")
-    _map_generators(device)
-    _map_loads(device)
-
-    # A mode belongs to one thread, and torch steps out of it while it serves a call of `backward`.
-    for owner, name in ((torch.autograd, "_engine_run_backward"), (Thread, "_bootstrap_inner")):
-        setattr(owner, name, _under_mapping(getattr(owner, name), device))
-    DeviceMapping(device).__enter__()
+    npu.install(device, start)
+    if not lazily:
+        start()
 
 
 def _under_mapping(function: Callable[..., Any], device: str) -> Callable[..., Any]:
@@ -55,6 +62,7 @@ def _mapped(name: Any, device: str) -> Any:
     kind, colon, index = str(name).partition(":")
     if not isinstance(name, str | torch.device) or kind not in ("cuda", "npu"):
         return name
+    npu.is_named |= kind == "npu"
     return device if device == "cpu" else device + colon + index
 
 
@@ -71,8 +79,15 @@ class DeviceMapping(TorchFunctionMode):  # type: ignore[misc]
         kwargs = dict(kwargs or {})
         if "device" in kwargs:
             kwargs["device"] = _mapped(kwargs["device"], self.device)
+        if func is torch.device and "type" in kwargs:
+            args = [kwargs.pop("type"), *([kwargs.pop("index")] if "index" in kwargs else [])]
         if func in _DEVICE_IS_POSITIONAL:
             args = [_mapped(arg, self.device) for arg in args]
+        if npu.is_named and func is torch.Tensor.__getitem__:
+            args = args[0], npu.clamp_subscripts(*args)
+        may_mix = npu.is_named and func in _PRODUCTS
+        if may_mix and (mixed := npu.multiply_mixed(func, args, kwargs)) is not None:
+            return mixed
         return _on_cpu(func, args, kwargs) if self.device == "cpu" else func(*args, **kwargs)
 
 

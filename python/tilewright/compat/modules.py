@@ -165,7 +165,7 @@ class _Unsupported(type):
         return _Unsupported(f"{cls.__name__}.{name}", (), {})
 
 
-class _StandIn(ModuleType):
+class _StandIn(dtypes.KeepsTypes):
     """A module that has its own members, those of the packages above it, and every other name."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

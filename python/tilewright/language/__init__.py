@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re as _re
+import sys as _sys
 from typing import Any as _Any
 
 from tilewright.capture import dtypes as _dtypes
@@ -15,6 +16,7 @@ from tilewright.capture.parameters import Ref as Ref
 from tilewright.capture.parameters import StridedTensor as StridedTensor
 from tilewright.capture.parameters import Tensor as Tensor
 from tilewright.capture.parameters import ptr as ptr
+from tilewright.language import ascend as _ascend
 from tilewright.language import fp8 as fp8
 from tilewright.language.asynchrony import *
 from tilewright.language.foreign import *
@@ -31,6 +33,10 @@ from tilewright.language.tiles import *
 from tilewright.language.warps import *
 
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
+globals().update(_ascend.NAMES)
+
+
+_sys.modules[__name__].__class__ = _dtypes.KeepsTypes
 
 
 def __getattr__(name: str) -> _Any:

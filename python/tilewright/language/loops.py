@@ -27,7 +27,10 @@ def _extents(given: Any, what: str) -> list[int]:
 
 
 class Kernel:
-    """Runs its body once for each block of a grid, and gives the block's indices."""
+    """Runs its body once for each block of a grid, and gives the block's indices.
+
+    With `is_npu`, it gives the block's index and that of the vector unit.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,9 @@ class Kernel:
         cluster_dims: Any = None,
         is_cpu: bool = False,
         prelude: str | None = None,
+        is_npu: bool = False,
     ) -> None:
+        self._is_npu = is_npu
         self._cluster = cluster_dims
         self._prelude = prelude
         self._blocks = blocks or (1,)
@@ -45,8 +50,11 @@ class Kernel:
     def __enter__(self) -> Any:
         trace = current()
         trace.begin_launch()
-        threads = _extents(self._threads, "`threads`")
-        indices = trace.builder.open_kernel(lift_all(self._blocks), threads, here())
+        if self._is_npu:
+            indices = trace.builder.open_npu_kernel(lift_all(self._blocks), here())
+        else:
+            threads = _extents(self._threads, "`threads`")
+            indices = trace.builder.open_kernel(lift_all(self._blocks), threads, here())
         trace.enter("launch")
         if self._cluster is not None:
             trace.builder.set_cluster(_extents(self._cluster, "`cluster_dims`"), here())

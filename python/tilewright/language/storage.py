@@ -66,6 +66,8 @@ def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> B
     dtype, sizes = dtypes.dtype(dtype), lift_all(shape) or [lift(1)]
     if scope == "global":
         return Buffer(builder().add_workspace("", dtype, sizes, False, here()))
+    if builder().in_npu_kernel() and _SCOPES[scope] != _core.Scope.LOCAL:
+        return Buffer(builder().allocate_in(_core.NpuMemory.ANY, dtype, sizes, here()))
     return Buffer(builder().allocate("", dtype, _SCOPES[scope], sizes, here()))
 
 
