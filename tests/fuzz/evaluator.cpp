@@ -6,6 +6,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "ir/walk.h"
 #include "support/check.h"
 
 namespace tilewright::fuzz {
@@ -64,7 +65,8 @@ class Evaluator {
   }
 
   void run(const Launch& kernel) {
-    Threads all(kernel.threads);
+    is_npu_ = kernel.is_npu;
+    Threads all(is_npu_ && !contains<Role>(kernel.body) ? 1 : kernel.threads);
     std::iota(all.begin(), all.end(), 0);
     for (const int thread : all) {
       variable(kernel.thread, thread) = {thread};
@@ -95,6 +97,8 @@ class Evaluator {
     std::vector<int64_t> shape, strides;
     uint8_t* start = nullptr;
     int64_t bytes_per_thread = 0;
+
+    uint8_t* start_for(int thread) const { return start + thread * bytes_per_thread; }
   };
 
   /// The threads that have jumped out of the current trip of a loop.
@@ -131,7 +135,7 @@ class Evaluator {
       known.start = tensors_.at(owner.get());
       return known;
     }
-    const bool per_thread = owner->scope == Scope::Local;
+    const bool per_thread = owner->scope == Scope::Local || is_npu_;
     std::vector<uint8_t>& bytes = arrays_[owner.get()];
     bytes.resize(owner->bytes() * (per_thread ? threads_ : 1));
     known.start = bytes.data();
@@ -157,7 +161,14 @@ class Evaluator {
   /// Threads that jump or exit are taken out of `threads`.
   void run(const Block& block, Threads& threads) {
     for (const Stmt& stmt : block) {
-      if (!threads.empty()) std::visit([&](const auto& kind) { run(kind, threads); }, stmt->kind);
+      if (is_npu_ && threads.size() > 1 && is_collective(stmt)) {
+        for (const int unit : threads) {
+          Threads alone{unit};
+          run(Block{stmt}, alone);
+        }
+      } else if (!threads.empty()) {
+        std::visit([&](const auto& kind) { run(kind, threads); }, stmt->kind);
+      }
     }
   }
 
@@ -246,8 +257,12 @@ class Evaluator {
       case ShuffleXor:
       case ShuffleUp:
       case ShuffleDown: return shuffle(call, threads);
+      case WarpReduce: return reduce(call, threads);
       case Exit: return threads.clear();
       case Assume:
+      case Assert:
+      case SetFlag:
+      case WaitFlag:
       case BarrierInit:
       case FenceBarrierInit:
       case BarrierArrive:
@@ -284,6 +299,17 @@ class Evaluator {
       if (call.intrinsic == Intrinsic::ShuffleDown) source = thread + operand;
       if (source < 0 || source / width != thread / width) source = thread;
       variable(call.result, thread) = value(call.args[0], source);
+    }
+  }
+
+  void reduce(const Call& call, const Threads& threads) {
+    const auto kind = static_cast<Reduction>(constant(call.args[1]));
+    const Op op = kind == Reduction::Sum ? Op::Add : Op::Max;
+    for (const int thread : threads) {
+      Number total = value(call.args[0], thread);
+      for (int distance = 1; distance < 32; ++distance)
+        total = operate(op, call.result.type(), total, value(call.args[0], thread ^ distance));
+      variable(call.result, thread) = total;
     }
   }
 
@@ -356,7 +382,7 @@ class Evaluator {
     for (int64_t i = 0; i < reduce.result->elements(); ++i) {
       const Place result{type, geometry(reduce.result).start, i};
       for (const int thread : threads) {
-        const Place part{type, partial.start + thread * partial.bytes_per_thread, i};
+        const Place part{type, partial.start_for(thread), i};
         result.set(operate(op, type, result.get(), part.get()));
       }
     }
@@ -372,12 +398,12 @@ class Evaluator {
     const Reduction kind = reduce.kind;
     const Op op = operation(kind);
     for (int64_t i = 0; i < reduce.result->elements(); ++i) {
-      const Place result{type, geometry(reduce.result).start, i};
+      const Place result{type, geometry(reduce.result).start_for(threads[0]), i};
       std::optional<Number> total;
       if (!reduce.clear) total = result.get();
       double magnitude = total ? std::abs(total->real) : 0;
       for (int64_t step = 0; step < length; ++step) {
-        const Place source{reduce.source->type, geometry(reduce.source).start,
+        const Place source{reduce.source->type, geometry(reduce.source).start_for(threads[0]),
                            (i / inner * length + step) * inner + i % inner};
         Number term = convert(source.get(), source.type, type);
         if (kind == Reduction::AbsSum || kind == Reduction::AbsMax)
@@ -397,6 +423,7 @@ class Evaluator {
   ByAddress<Geometry> geometries_;
   ByAddress<std::vector<Number>> variables_;  ///< For each thread.
   int threads_ = 1;                           ///< Of the largest kernel.
+  bool is_npu_ = false;
   Loop* loop_ = nullptr;
 };
 

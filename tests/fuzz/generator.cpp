@@ -13,9 +13,11 @@ Generator::Generator(uint64_t seed, const std::set<uint64_t>& left_out)
       random_(seed),
       builder_("fuzzed", {}),
       tidy_(random_.percent(55)),
-      large_(random_.percent(6)) {}
+      large_(random_.percent(6)),
+      for_npu_(seed % 8 == 7) {}
 
 void Generator::kernel() {
+  if (for_npu_) return npu_kernel();
   threads_ = tidy_ ? random_.pick({128, 128, 128, 128, 128, 256, 64, 32})
                    : random_.pick({32, 32, 64, 64, 96, 128, 160, 48, 20});
   if (large_) threads_ = random_.pick({128, 128, 160, 192, 256, 256, 256, 384, 512});
@@ -104,6 +106,7 @@ void Generator::steps(int count) {
 }
 
 void Generator::step() {
+  if (for_npu_) return npu_step();
   const auto nested = [&](LoopKind kind) {
     loop(kind, [&](const Expr&) { steps(random_.pick({1, 1, 2, 2, 3})); });
   };

@@ -135,6 +135,23 @@ class Generator {
   void store_in_group();
   void start_gemm();
 
+  // The Ascend dialect, in npu_steps.cpp.
+  void npu_kernel();
+  void take_turns(const Expr& vid, FunctionRef<void()> work);
+  void fill_shared_memory();
+  void npu_step();
+  /// A small tile of two dimensions, old or new.
+  Buffer matrix(std::optional<Shape> wanted = {}, std::optional<Type> element = {});
+  Expr size_within(int64_t whole);
+  void make_small(const Buffer& tile);
+  void apply_function();
+  void choose_by_mask();
+  void round_halves();
+  void copy_by_size();
+  void reduce_dimensions();
+  void multiply_by_size();
+  void act_on_scalars();
+
   // The bodies of parallel loops, in elements.cpp.
   /// A small value for iteration `at` of a loop over `shape`. It reads `written` only at `at`.
   Expr element(const std::vector<Expr>& at, const Shape& shape, const Buffer& written);
@@ -161,8 +178,9 @@ class Generator {
   Random random_;
   Builder builder_;
   Sample sample_;
-  bool tidy_;             ///< Sizes and alignments that suit the fast forms.
-  bool large_;            ///< Most programs are small, since the time goes into running them.
+  bool tidy_;   ///< Sizes and alignments that suit the fast forms.
+  bool large_;  ///< Most programs are small, since the time goes into running them.
+  bool for_npu_;
   int first_thread_ = 0;  ///< These two are the current role's.
   int threads_ = 0;
   Coordinate x_, y_;  ///< The block's.

@@ -48,6 +48,10 @@ Number apply_to_reals(Op op, Type type, double a, double b) {
     case Op::Neg: return {.real = -a};
     case Op::Abs: return {.real = std::abs(a)};
     case Op::Floor: return {.real = std::floor(a)};
+    case Op::Ceil: return {.real = std::ceil(a)};
+    case Op::Trunc: return {.real = std::trunc(a)};
+    case Op::Round: return {.real = std::nearbyint(a)};
+    case Op::CopySign: return {.real = std::copysign(a, b)};
     case Op::Eq: return truth(a == b);
     case Op::Ne: return truth(a != b);
     case Op::Lt: return truth(a < b);
