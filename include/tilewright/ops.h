@@ -1,5 +1,4 @@
-// The operator library. Each operator runs where its tensors are: on their GPU, or on the
-// simulator.
+// The operator library. Each operator runs where its tensors are: on their GPU, or on the CPU.
 //
 // A matrix may have more leading dimensions, which count as rows, and any strides. A call compiles
 // the kernels that it is the first to need, puts them on the stream, and does not wait. A tensor
@@ -45,6 +44,7 @@ struct QuantizeOptions {
 /// Each value is about its code times its group's scale.
 struct QuantizedView {
   TensorView codes, scales;
+  MaybeTensor extra = {};  ///< The zeros of `int4`, or the outer scales of `nvfp4`.
 };
 
 struct Quantized {
@@ -104,50 +104,139 @@ struct MatmulOptions {
   bool transpose_b = false;     ///< Whether `b` is N x K.
   MaybeTensor bias;             ///< One row, or a matrix shaped like the result.
   std::string_view activation;  ///< `relu`, `gelu`, `gelu_tanh` or `silu`.
-  std::optional<Type> out;      ///< By default the operands' type.
+  std::optional<Type> out;      ///< By default the operands' type; `i32` for integers.
   bool allow_tf32 = false;      ///< Lets `f32` operands be cut to 11 bits, for the tensor cores.
 };
 
+/// Of floats, of `i8`, or of pairs of `i4`.
 Array matmul(const TensorView& a, const TensorView& b, const MatmulOptions& = {},
              const LaunchOptions& = {}, const Loc& = {});
 
 /// Its tensors must not be written to: a kernel reads them before the one ahead of it has ended.
 struct PreparedWeight {
   std::string format;
-  Array codes, scales;
+  int64_t columns = 0;  ///< K.
+  Array codes, scales, extra;
 };
 
-/// From N x K floats. The format `fp8_block` is `e4m3` with a power of two for each 128 x 128.
-PreparedWeight prepare_weight(const TensorView& weight, std::string_view format,
-                              const LaunchOptions& = {}, const Loc& = {});
-/// Copies a checkpoint's codes, and its scale for each 128 x 128 or each 1 x 128 of them.
-PreparedWeight prepare_weight(const QuantizedView& weight, std::string_view format,
-                              const LaunchOptions& = {}, const Loc& = {});
+/// N x K, or E x N x K with a matrix for each expert: floats, codes with scales, or prepared.
+struct Weight {
+  Weight(const TensorView& floats) : values(floats) {}
+  Weight(const Array& floats) : values(floats) {}
+  Weight(const QuantizedView& w) : values(w.codes), scales(w.scales), extra(w.extra) {}
+  Weight(const Quantized& w) : values(w.codes), scales(w.scales) {}
+  Weight(const PreparedWeight& w)
+      : values(w.codes), scales(w.scales), extra(w.extra), format(w.format), columns(w.columns) {}
 
-/// Floats, or `e4m3` codes with an `f32` or `e8m0` scale for each 128 in a row.
+  TensorView values;
+  MaybeTensor scales, extra;
+  std::string_view format;  ///< Empty unless it is prepared.
+  int64_t columns = 0;
+};
+
+struct PrepareOptions {
+  std::optional<int64_t> group;  ///< For `int4`: 32, 64 or 128, which is the usual one.
+};
+
+/// Quantises floats, or copies anything else. The formats are `fp8_block`, `fp8_tensor`, `fp8_row`,
+/// `int8`, `ternary`, `int4`, `mxfp4` and `nvfp4`.
+PreparedWeight prepare_weight(const Weight& weight, std::string_view format,
+                              const PrepareOptions& = {}, const LaunchOptions& = {},
+                              const Loc& = {});
+
+/// Floats, or codes with scales.
 struct Activations {
   Activations(const TensorView& floats) : values(floats) {}
   Activations(const Array& floats) : values(floats) {}
-  Activations(const QuantizedView& x) : values(x.codes), scales(x.scales) {}
+  Activations(const QuantizedView& x) : values(x.codes), scales(x.scales), extra(x.extra) {}
   Activations(const Quantized& x) : values(x.codes), scales(x.scales) {}
 
   TensorView values;
-  MaybeTensor scales;
+  MaybeTensor scales, extra;
 };
 
 struct LinearOptions {
   MaybeTensor bias;  ///< As in `MatmulOptions`, like the next.
   std::string_view activation;
-  Type out = bf16;
-  double amax_floor = 1e-4;  ///< For activations that are floats.
+  std::optional<Type> out;  ///< By default `bf16`, unless `x` is `f16`.
+  /// What floats are quantised to. By default it is what suits the weight: nothing, if that has 4
+  /// bits.
+  std::string_view x_format;
+  std::optional<double> amax_floor;  ///< For that quantiser.
 };
 
-/// `x` times the transposed weight. Floats are first quantised as `quantize(x, "e4m3")` does.
-Array linear(const Activations& x, const PreparedWeight& weight, const LinearOptions& = {},
+/// `x` times the transposed weight. That is prepared, or FP8 that may have just been computed.
+Array linear(const Activations& x, const Weight& weight, const LinearOptions& = {},
              const LaunchOptions& = {}, const Loc& = {});
-/// With a weight that may have just been computed, as in a weight's gradient.
-Array linear(const Activations& x, const QuantizedView& weight, const LinearOptions& = {},
-             const LaunchOptions& = {}, const Loc& = {});
+
+// Experts. Their numbers and counts are `i32` or `i64`, and the host never reads them.
+
+/// One of the first two is given.
+struct GroupedOptions {
+  /// The rows of each expert: back to back if `x` is M x K, or the first of its own if E x M x K.
+  MaybeTensor counts;
+  MaybeTensor row_experts;               ///< The expert of each row of `x`, or -1.
+  std::optional<int64_t> expected_rows;  ///< A hint: how many an expert usually has.
+  std::optional<Type> out;               ///< As in `LinearOptions`, like the rest.
+  std::string_view x_format;
+  std::optional<double> amax_floor;
+};
+
+/// Each row of `x` times its expert's transposed weight, which may also be floats. A row that has
+/// no expert is not written.
+Array grouped_linear(const Activations& x, const Weight& weight, const GroupedOptions&,
+                     const LaunchOptions& = {}, const Loc& = {});
+
+struct RouteOptions {
+  std::string_view scoring = "softmax";  ///< Or `sigmoid`, or `sqrt_softplus`.
+  MaybeTensor bias;                      ///< It steers the choice, and enters no weight.
+  int64_t groups = 1;                    ///< Equal runs of experts,
+  std::optional<int64_t> top_groups;     ///< of which only the best so many are chosen from.
+  /// How many of its experts' ranks a group adds up: 2 by default if there is a bias, else 1.
+  std::optional<int64_t> group_top;
+  bool rank_logits = false;       ///< Ranks `logit + bias` rather than `score + bias`.
+  std::optional<bool> normalize;  ///< By default, all but `softmax` do.
+  double scale = 1;
+  MaybeTensor mask;     ///< A token for which it is false gets no expert.
+  MaybeTensor experts;  ///< The choice, if it is already made.
+};
+
+/// `f32` and `i32`, best first. A slot for which no expert is left has 0 and -1.
+struct Routing {
+  Array weights, experts;
+};
+
+/// Ties go to the lower number. Every target gives the same bits.
+Routing route(const TensorView& logits, int64_t k, const RouteOptions& = {},
+              const LaunchOptions& = {}, const Loc& = {});
+
+struct Permuted {
+  Array rows;    ///< One for each slot, by expert and then by token. Spare ones are not written.
+  Array counts;  ///< For each expert.
+  Array places;  ///< Shaped like the experts: the row that each slot got, or -1.
+};
+
+/// Copies each token for each of its experts that is among `count` from `first_expert` on.
+Permuted permute(const TensorView& x, const TensorView& experts, int64_t count,
+                 int64_t first_expert = 0, const LaunchOptions& = {}, const Loc& = {});
+
+/// For each token, `add` plus the weighted rows at its places, summed in `f32` in that order.
+Array combine(const TensorView& rows, const TensorView& places, const MaybeTensor& weights = {},
+              const MaybeTensor& add = {}, const LaunchOptions& = {}, const Loc& = {});
+
+struct MoeOptions {
+  MaybeTensor add;                       ///< As for `combine`: a shared expert's result, say.
+  std::optional<double> limit;           ///< As in `SwigluOptions`.
+  int64_t first_expert = 0;              ///< The number of the first that the weights hold.
+  std::optional<int64_t> total_experts;  ///< A hint: how many all the ranks hold.
+  std::string_view x_format;             ///< As in `LinearOptions`, for both products.
+};
+
+/// Each token's experts' `down(swiglu(gate_up(x)))`, weighted and summed. The weights are
+/// E x 2I x H and E x H x I.
+Array moe(const TensorView& x, const Weight& gate_up, const Weight& down, const TensorView& weights,
+          const TensorView& experts, const MoeOptions& = {}, const LaunchOptions& = {},
+          const Loc& = {});
 
 // Compiling ahead
 

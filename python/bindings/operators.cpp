@@ -44,7 +44,11 @@ class BoundOperator {
     std::pmr::vector<Operator::Value> values(&arena);
     values.reserve(given.size());
     Call call(results_);
-    for (const nb::handle object : given) values.push_back(import(call, values.size(), object));
+    for (const nb::handle object : given) {
+      const size_t i = values.size();
+      values.push_back(
+          import <TensorView>(i, object, [&] { return call.import_tensor(names_[i], object); }));
+    }
     entry_->run(values, {call.stream(), &call, call.device()}, Loc::unknown());
 
     if (entry_->results <= 1) return entry_->results == 1 ? call.output(0) : nb::none();
@@ -53,11 +57,29 @@ class BoundOperator {
     return nb::tuple(outputs);
   }
 
+  /// The type and the shape of each result. A tensor is given as its own.
+  nb::list layouts(const nb::args& given) const {
+    TILE_CHECK(given.size() == names_.size());
+    std::vector<Operator::ValueWith<ops::Matrix>> values;
+    for (const nb::handle object : given) {
+      values.push_back(import <ops::Matrix>(values.size(), object, [&] {
+        return ops::Matrix{nb::cast<Type>(object[0]), nb::cast<std::vector<int64_t>>(object[1])};
+      }));
+    }
+    nb::list all;
+    for (const ops::Outcome& result : entry_->reference(values).outcomes)
+      all.append(nb::make_tuple(result.type, result.shape));
+    return all;
+  }
+
  private:
-  Operator::Value import(Call& call, size_t position, nb::handle object) const {
+  template <class Tensor, class ImportTensor>
+  Operator::ValueWith<Tensor> import(size_t position, nb::handle object,
+                                     ImportTensor tensor) const {
     const Operator::Parameter& parameter = entry_->parameters[position];
     if (parameter.is_optional && object.is_none()) return {};
-    const auto as = [&](auto value, nb::handle from, std::string_view what) -> Operator::Value {
+    const auto as = [&](auto value, nb::handle from,
+                        std::string_view what) -> Operator::ValueWith<Tensor> {
       if (nb::try_cast(from, value)) return value;
       throw ArgumentError(Loc::unknown(), format("{}: `{}` must be {}, but is {}", entry_->name,
                                                  parameter.name, what, nb::repr(object).c_str()));
@@ -68,7 +90,7 @@ class BoundOperator {
       case Kind::Flag: return as(bool{}, object, "True or False");
       case Kind::Word: return as(std::string_view(), object, "a string");
       case Kind::ElementType: return as(Type(), object, "a dtype");
-      default: return call.import_tensor(names_[position], object);
+      default: return tensor();
     }
   }
 
@@ -92,10 +114,11 @@ nb::tuple quantized_layout(int64_t columns, std::string_view format, std::option
                         pieces(columns, scheme.group));
 }
 
-void force_schedule(const std::optional<std::array<int, 7>>& numbers) {
+void force_schedule(const std::optional<std::array<int, 9>>& numbers) {
   if (!numbers) return ops::force_schedule({});
-  const auto [rows, columns, split, residents, blocks, lead, rows_at_once] = *numbers;
-  ops::force_schedule(ops::Schedule{{rows, columns, split, residents}, blocks, lead, rows_at_once});
+  const auto [rows, columns, split, residents, tall, wide, clusters, lead, rows_at_once] = *numbers;
+  const ops::Tiling tiling{rows, columns, split, residents, tall, wide};
+  ops::force_schedule(ops::Schedule{tiling, clusters, lead, rows_at_once});
 }
 
 }  // namespace
@@ -104,6 +127,7 @@ void bind_operators(nb::module_& module) {
   nb::class_<BoundOperator>(module, "Operator")
       .def_prop_ro("parameters", &BoundOperator::parameters)
       .def_prop_ro("results", &BoundOperator::results)
+      .def("layouts", &BoundOperator::layouts)
       .def("__call__", &BoundOperator::run);
   const nb::dict table;
   for (const Operator& entry : ops::operators()) table[nb::cast(entry.name)] = BoundOperator(entry);

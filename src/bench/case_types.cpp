@@ -35,19 +35,6 @@ Job attention_mla(Fields& args) {
   lack("latent attention");
 }
 
-Job moe_gemm(Fields& args) {
-  for (const char* size : {"num_tokens", "hidden", "intermediate", "num_experts", "top_k"})
-    args.positive(size);
-  for (const char* type : {"dtype_act", "dtype_weight"}) args.flat_dtype(type, "bf16");
-  for (const char* ranks :
-       {"expert_parallel_size", "routed_tensor_parallel_size", "shared_tensor_parallel_size"})
-    args.positive(ranks, 1);
-  args.integer("n_shared_experts", 0);
-  args.choice("expert_distribution", {"uniform", "zipf", "single_hot"}, "uniform");
-  args.finish();
-  lack("a layer of experts");
-}
-
 Step::Value read_value(Fields& args, const std::string& name, Parameter::Kind kind) {
   switch (kind) {
     case Parameter::Integer: return args.integer(name);
@@ -80,7 +67,7 @@ Job job_for(const std::string& type, Json& args) {
   static const std::map<std::string, Job (*)(Fields&)> kTypes{{"gemm", gemm_job},
                                                               {"attention_mha", attention_mha},
                                                               {"attention_mla", attention_mla},
-                                                              {"moe_gemm", moe_gemm}};
+                                                              {"moe_gemm", moe_job}};
   Fields fields(args);
   if (const auto found = kTypes.find(type); found != kTypes.end()) return found->second(fields);
   if (const ops::Operator* entry = find_operator(type)) return call_of(*entry, fields);

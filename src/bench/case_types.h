@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bench/fields.h"
+#include "bench/weights.h"
 
 namespace tilewright::bench {
 
@@ -10,5 +11,6 @@ Job job_for(const std::string& type, Json& args);
 
 /// Flat, or with descriptors.
 Job gemm_job(Fields& args);
+Job moe_job(Fields& args);
 
 }  // namespace tilewright::bench

@@ -21,6 +21,7 @@ double element(Type type, const char* bytes, int64_t place) {
   std::memcpy(&bits, bytes + place * type.bits / 8, type.bytes());
   if (type.bits == 4) bits >>= place % 2 * 4;
   if (type.is_float()) return decode(type, bits);
+  if (!type.is_signed_integer()) return static_cast<double>(bits);
   const int spare = 64 - type.bits;
   return static_cast<double>(static_cast<int64_t>(bits << spare) >> spare);
 }
@@ -80,7 +81,7 @@ class Errors {
             {"max_abs_error", largest_},
             {"max_rel_error", relative_},
             {"max_error_to_limit", of_limit_},
-            {"rms_error", std::sqrt(squares_ / static_cast<double>(count_))},
+            {"rms_error", std::sqrt(squares_ / static_cast<double>(std::max<int64_t>(count_, 1)))},
             {"normalised_rms_error", squares_ > 0 ? std::sqrt(squares_ / expected_squares_) : 0}};
   }
 
@@ -112,11 +113,19 @@ std::vector<int64_t> places_to_check(int64_t rows, int64_t columns, int64_t coun
 
 Check::Check(const Trial& trial, int64_t samples) : trial_(trial) {
   for (size_t step = 0; step < trial.job().steps.size(); ++step) {
+    const auto& afford = trial.reference(step).affordable_rows;
+    const std::vector<int64_t> rows = afford ? afford() : std::vector<int64_t>();
     for (size_t index = 0; const ops::Outcome& outcome : trial.reference(step).outcomes) {
-      Sampled sampled{step, index++, places_to_check(outcome.rows(), outcome.columns(), samples)};
-      for (const int64_t place : sampled.places)
-        sampled.expected.push_back(
-            outcome.at(place / outcome.columns(), place % outcome.columns()));
+      const int64_t columns = outcome.columns();
+      Sampled sampled{step, index++};
+      for (const int64_t place :
+           places_to_check(afford ? std::ssize(rows) : outcome.rows(), columns, samples)) {
+        const int64_t row = afford ? rows[place / columns] : place / columns;
+        const ops::Expected expected = outcome.at(row, place % columns);
+        if (expected.slack == ops::kAnything.slack) continue;
+        sampled.places.push_back(row * columns + place % columns);
+        sampled.expected.push_back(expected);
+      }
       outcomes_.push_back(std::move(sampled));
     }
   }
@@ -148,7 +157,8 @@ Json Check::look(size_t first_step) const {
         blame(format("has {} at ({}, {}), and should have {}", actual[i], row, column, value));
       if (i < kMostRecorded) samples.push_back({row, column, actual[i], value});
     }
-    if (!is_finite(tensor, trial_.stream()))
+    if (wanted.elements() > 0 && !trial_.reference(sampled.step).leaves_gaps &&
+        !is_finite(tensor, trial_.stream()))
       blame("has an element that is unwritten or not finite");
     record["results"].push_back(errors.json());
     record["results"].back()["samples"] = std::move(samples);

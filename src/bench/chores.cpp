@@ -65,7 +65,8 @@ void upload(const ops::Matrix& values, const TensorView& to, Stream stream) {
   std::string bytes;
   for (int64_t i = 0; i < values.rows(); ++i) {
     for (int64_t j = 0; j < values.columns(); ++j) {
-      const uint64_t bits = encode(to.type, values.at(i, j));
+      const double value = values.at(i, j);
+      const uint64_t bits = to.type.is_float() ? encode(to.type, value) : std::llround(value);
       bytes.append(reinterpret_cast<const char*>(&bits), to.type.bytes());
     }
   }

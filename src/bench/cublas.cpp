@@ -1,9 +1,12 @@
 #include "bench/cublas.h"
 
+#include "ops/formats/format.h"
+
 #include "bench/chores.h"
 #include "bench/json.h"
 #include "cuda/device.h"
 #include "cuda/nvrtc.h"
+#include "ops/product/product.h"
 #include "ops/quantize/quantize.h"
 #include "support/integers.h"
 
@@ -27,7 +30,6 @@ constexpr int kScalesBy128 = 4, kScalesBy128x128 = 5;
 constexpr int kPlain = 1, kRelu = 2, kBias = 4, kGeluTanh = 32;
 
 constexpr size_t kWorkspaceBytes = size_t{32} << 20;
-constexpr int64_t kGroup = 128;
 
 /// `cublasLtMatmulHeuristicResult_t`
 struct Heuristic {
@@ -172,14 +174,20 @@ class Cublas::Product {
 
   /// Gives the codes of the activations.
   ops::Strided set_scales(const ops::Strided& x, const ops::Strided& weight) {
-    const ops::Matrix scales = trial_.values(last_, "weight_scales");
+    const auto by_groups = [&](std::string_view name, int64_t least_rows) {
+      ops::Matrix given = trial_.values(last_, name);
+      if (given.columns() != pieces(x.columns(), ops::kScaleGroup) || given.rows() < least_rows)
+        fail("cuBLASLt is timed only with a scale for each 128 columns");
+      return given;
+    };
+    const ops::Matrix scales = by_groups("weight_scales", pieces(weight.rows(), ops::kScaleGroup));
     const bool is_by_row = scales.rows() == weight.rows();
     set(ScaleModeOfA, is_by_row ? kScalesBy128 : kScalesBy128x128);
     set(ScalesOfA, is_by_row ? uploaded_by_group(scales)
                              : uploaded(scales.rows(), round_up(scales.columns(), 4), scales.at));
     set(ScaleModeOfB, kScalesBy128);
     if (!needs_quantiser(trial_.job())) {
-      set(ScalesOfB, uploaded_by_group(trial_.values(last_, "x_scales")));
+      set(ScalesOfB, uploaded_by_group(by_groups("x_scales", x.rows())));
       return x;
     }
 
@@ -187,10 +195,11 @@ class Cublas::Product {
     const bool is_own_step = last_ > 0;
     const ops::Strided floats = *ops::join_rows(*trial_.input(0, "x"));
     const ops::Strided codes = is_own_step ? x : allocate(e4m3, x.rows(), x.columns());
-    const ops::Strided of_x = allocate(f32, pieces(x.columns(), kGroup), x.rows()).transposed();
+    const ops::Strided of_x =
+        allocate(f32, pieces(x.columns(), ops::kScaleGroup), x.rows()).transposed();
     set(ScalesOfB, of_x.data);
     quantize_ = [=, options = LaunchOptions{trial_.stream()},
-                 floor = value_or(step_, "amax_floor", 0.0)] {
+                 floor = value_or(step_, "amax_floor", ops::traits(ops::Format::Fp8Block).floor)] {
       ops::Call call("quantize", floats.view(), options, Loc::unknown());
       ops::quantize_into(call, {.power_of_two = !is_own_step}, floor, floats, codes, of_x);
     };
@@ -228,7 +237,12 @@ Cublas::Cublas(const Settings& settings, Device& device) {
 Cublas::~Cublas() = default;
 
 bool Cublas::competes_for(const Job& job) {
-  return is_scaled(job) || job.steps.back().op->name == "matmul";
+  const Step& last = job.steps.back();
+  if (!is_scaled(job))
+    return last.op->name == "matmul" && std::get<Input>(last["a"]).type.is_float();
+  const std::string format = value_or<std::string>(last, "weight_format", "fp8_block");
+  return format == "fp8_block" && value_or(last, "x_format", format) == format &&
+         std::get<Input>(last["weight"]).type == e4m3;
 }
 
 bool Cublas::needs_quantiser(const Job& job) {

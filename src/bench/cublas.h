@@ -15,7 +15,7 @@ class Cublas {
   Cublas(const Settings& settings, Device& device);
   ~Cublas();
 
-  /// Whether the job ends in a product.
+  /// Whether the job ends in a product of floats, or of FP8 in blocks.
   static bool competes_for(const Job& job);
   /// Whether our quantiser has to run before its product, and so is timed with it.
   static bool needs_quantiser(const Job& job);

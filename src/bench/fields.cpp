@@ -19,14 +19,17 @@ constexpr std::string_view kDtypes[] = {
     " e2m1 fp4 float4 f4 fp4e2m1 float4e2m1fn float4e2m1fnx2 ",
     " ue8m0 e8m0 float8e8m0fnu ",
     " int8 i8 ",
+    " uint8 u8 ",
+    " int32 i32 ",
     " int4 i4 ",
     " nvfp4 ",
     " mxfp4 "};
 constexpr std::pair<std::string_view, Type> kTypes[] = {
-    {"bf16", bf16}, {"fp16", f16},   {"fp32", f32}, {"e4m3", e4m3}, {"e5m2", e5m2},
-    {"e2m1", e2m1}, {"ue8m0", e8m0}, {"int8", i8},  {"int4", i4}};
+    {"bf16", bf16},  {"fp16", f16}, {"fp32", f32}, {"e4m3", e4m3}, {"e5m2", e5m2}, {"e2m1", e2m1},
+    {"ue8m0", e8m0}, {"int8", i8},  {"int4", i4},  {"uint8", u8},  {"int32", i32}};
 constexpr auto kFills =
-    std::to_array<std::string_view>({"normal", "powers", "scales", "every_bf16", "boundaries"});
+    std::to_array<std::string_view>({"normal", "powers", "scales", "below", "every_bf16",
+                                     "boundaries", "exactly", "uniform", "zipf", "single_hot"});
 /// Up to here, a `double` holds every integer.
 constexpr double kLargestInteger = 0x1p53;
 
@@ -182,7 +185,12 @@ Input Fields::tensor(const std::string& name) {
   const size_t end = text.find(']', open) + 1;
   const std::optional<Type> type = type_named(usual_dtype(text.substr(0, open)));
   const std::string said = folded(std::string_view(text).substr(end));
-  const auto* fill = std::ranges::find(kFills, said.empty() ? kFills[0] : said);
+  const size_t gap = std::min(said.find(' '), said.size());
+  const auto* named = std::ranges::find(kFills, said.empty() ? kFills[0] : said.substr(0, gap));
+  const auto fill = static_cast<Input::Fill>(named - kFills.begin());
+  const bool names_experts = Input{.fill = fill}.names_experts();
+  const bool has_number = fill == Input::Below || fill == Input::Exactly || names_experts;
+  const int64_t number = as_integer(said.substr(gap)).value_or(-1);
 
   std::vector<int64_t> shape;
   double count = 1;
@@ -192,14 +200,22 @@ Input Fields::tensor(const std::string& name) {
       count *= static_cast<double>(shape.back());
     }
   }
-  if (!type || !type->is_float() || type->bits < 8 || fill == kFills.end() || shape.empty())
-    refuse(name, "a tensor of floats such as \"bf16[128,7168]\" or \"fp32[128,56] powers\"");
+  if (!type || type->bits < 8 || named == kFills.end() || shape.empty() ||
+      (fill != Input::Normal && has_number != type->is_integer()) ||
+      (has_number
+           ? number < (fill == Input::Exactly ? 0 : 1) || number >= int64_t{1} << (type->bits - 1)
+           : gap < said.size())) {
+    refuse(name,
+           R"(a tensor such as "bf16[128,7168]", "fp32[128,56] powers" or "int32[8] below 100")");
+  }
+  if (names_experts && shape.back() > Input::kMostSlots)
+    refuse(name, format("rows of at most {} experts", Input::kMostSlots), "invalid_dimensions");
   if (!(count >= 1 && count < kLargestInteger))
     refuse(name, "a tensor of 1 to 2^53 elements", "invalid_dimensions");
-  value(name) = format("{}[{}]{}", name_of(*type), fmt::join(shape, ","),
-                       fill == kFills.begin() ? "" : " " + said);
-  return {*type, shape,
-          type == e8m0 ? Input::Powers : static_cast<Input::Fill>(fill - kFills.begin())};
+  value(name) = format(
+      "{}[{}]{}", name_of(*type), fmt::join(shape, ","),
+      has_number ? format(" {} {}", *named, number) : (fill == Input::Normal ? "" : " " + said));
+  return {*type, shape, type == e8m0 ? Input::Powers : fill, std::max<int64_t>(number, 0)};
 }
 
 Fields Fields::object(const std::string& name) {

@@ -17,17 +17,6 @@
 namespace tilewright::bench {
 namespace {
 
-// `CUdevice_attribute`
-constexpr int kClockKilohertz = 13;
-constexpr int kMemoryKilohertz = 36;
-constexpr int kMemoryBusBits = 37;
-constexpr int kL2Bytes = 38;
-
-int attribute(int index, int id) {
-  int value = 0;
-  return cuda::Driver::get().device_attribute(&value, id, index) == 0 ? value : 0;
-}
-
 /// What follows the first line that starts with `key`, in one of Linux's tables.
 std::string look_up(const std::string& path, std::string_view key) {
   std::ifstream table(path);
@@ -40,8 +29,7 @@ std::string look_up(const std::string& path, std::string_view key) {
 
 /// As NVML writes it. It holds whatever `CUDA_VISIBLE_DEVICES` does to the numbers.
 std::string uuid_of(int index) {
-  std::array<uint8_t, 16> bytes{};
-  cuda::Driver::get().check(cuda::Driver::get().device_uuid(bytes.data(), index), "identify a GPU");
+  const std::array<uint8_t, 16> bytes = cuda::CudaDevice::get(index).uuid();
   std::string text = format("{:02x}", fmt::join(bytes, ""));
   for (const int place : {20, 16, 12, 8}) text.insert(place, "-");
   return "GPU-" + text;
@@ -68,12 +56,13 @@ Json describe_gpu(const Settings& settings) {
                  {"nvrtc", format("{}.{}", major, minor)}}}};
   if (const auto version = cublas_version(settings)) machine["software"]["cublaslt"] = *version;
 
-  const auto giga = [&](int id) { return attribute(settings.device, id) * 1e-6; };
+  const cuda::CudaDevice& device = cuda::CudaDevice::get(settings.device);
+  const auto giga = [&](int id) { return device.attribute(id) * 1e-6; };
   machine["limits"]["gbps"] =
-      giga(kMemoryKilohertz) * attribute(settings.device, kMemoryBusBits) / 4;
+      giga(cuda::kDeviceMemoryKilohertz) * device.attribute(cuda::kDeviceMemoryBusBits) / 4;
   // Dense 16-bit operations for each cycle of a multiprocessor: an A100's, and twice that.
   if (gpu.compute_capability == 80 || gpu.compute_capability == 90) {
-    const double tflops = giga(kClockKilohertz) * gpu.processors * 2.048;
+    const double tflops = giga(cuda::kDeviceClockKilohertz) * gpu.processors * 2.048;
     machine["limits"]["tflops"] = gpu.compute_capability == 80
                                       ? Json{{"bf16", tflops}}
                                       : Json{{"bf16", 2 * tflops}, {"e4m3", 4 * tflops}};
@@ -103,7 +92,8 @@ Json describe_machine(const Target& target, const Settings& settings) {
 }
 
 size_t cache_bytes(DeviceId device) {
-  if (device.kind == DeviceId::Cuda) return attribute(device.index, kL2Bytes);
+  if (device.kind == DeviceId::Cuda)
+    return cuda::CudaDevice::get(device.index).attribute(cuda::kDeviceL2Bytes);
   size_t kibibytes = 0;
   for (int level = 0; level < 5; ++level) {
     const std::string path = format("/sys/devices/system/cpu/cpu0/cache/index{}/size", level);

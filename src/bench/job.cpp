@@ -16,7 +16,8 @@ const ops::Operator* find_operator(std::string_view name) {
 
 Step::Step(const ops::Operator& entry) : op(&entry) {
   for (const Parameter& parameter : entry.parameters)
-    values.push_back(parameter.kind == Parameter::Flag ? Value(false) : Value());
+    values.push_back(parameter.kind == Parameter::Flag && !parameter.is_optional ? Value(false)
+                                                                                 : Value());
 }
 
 Step::Step(std::string_view name, std::initializer_list<std::pair<std::string_view, Value>> given)
@@ -64,6 +65,8 @@ Cost cost_of(const Job& job) {
       if (s + 1 == all.size()) cost.moved_bytes += outcome.bytes();
       if (i++ < job.steps[s].op->results) cost.memory_bytes += outcome.bytes();
     }
+    cost.idle_bytes += all[s].unread_bytes;
+    cost.moved_bytes -= all[s].unread_bytes;
     cost.flops += all[s].flops;
     cost.memory_bytes += all[s].workspace_bytes;
   }

@@ -8,17 +8,26 @@ namespace tilewright::bench {
 /// A tensor whose every element is a function of its place, so the host knows it without a copy.
 struct Input {
   enum Fill : uint8_t {
-    Normal,      ///< About N(0, 1), times a power of two from 1/4 to 4 for each 128 elements.
+    Normal,      ///< About N(0, 1), times a power of two from 1/4 to 4 for each 128; or any bits.
     Powers,      ///< Of two, from 2^-10 to 2^-3.
     Scales,      ///< Any positive numbers of that size.
+    Below,       ///< Integers from 0 up to the `number`.
     EveryBf16,   ///< Each row has the next finite `bf16` as its largest magnitude.
     Boundaries,  ///< Likewise the next of 448 * 2^j and its two neighbours in `f32`.
+    Exactly,     ///< The `number`.
+    Uniform,     ///< Each row has distinct experts among so many, all of them as likely;
+    Zipf,        ///< or each as likely as the inverse of its place;
+    SingleHot,   ///< or always the first.
     Earlier,     ///< The next result of the call before.
   };
 
   Type type;
   std::vector<int64_t> shape;
   Fill fill = Normal;
+  int64_t number = 0;
+
+  static constexpr int64_t kMostSlots = 1024;
+  bool names_experts() const { return fill == Uniform || fill == Zipf || fill == SingleHot; }
 };
 
 struct Step {
@@ -76,7 +85,8 @@ struct Cost {
   double flops = 0;
   Type multiplied = f32;
   double moved_bytes = 0;   ///< Each input and each last result, once.
-  double memory_bytes = 0;  ///< Those, the results between, and the workspaces.
+  double idle_bytes = 0;    ///< About what idle experts hold, which is left out of that.
+  double memory_bytes = 0;  ///< All those, the results between, and the workspaces.
 };
 
 Cost cost_of(const Job& job);

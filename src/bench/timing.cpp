@@ -13,7 +13,8 @@ using Clock = std::chrono::steady_clock;
 int copies_for(std::string_view protocol, const Cost& cost) {
   constexpr double kRotatedBytes = 200 << 20;  // Four times an H100's L2 cache.
   if (protocol != "graph") return 1;
-  return static_cast<int>(std::clamp(1 + kRotatedBytes / cost.moved_bytes, 1.0, 48.0));
+  return static_cast<int>(
+      std::clamp(1 + kRotatedBytes / (cost.moved_bytes + cost.idle_bytes), 1.0, 48.0));
 }
 
 double Timing::median_us() const {
@@ -27,7 +28,7 @@ Timer::Timer(Device& device, Stream stream, const Sensors& sensors)
       stream_(stream),
       sensors_(sensors),
       flush_bytes_(cache_bytes(device.id())),
-      flushed_(device.allocate(flush_bytes_ + sizeof(uint32_t))) {}
+      flushed_(device.allocate(flush_bytes_)) {}
 
 Timing Timer::time(std::string_view protocol, const Subject& subject) {
   const Handle graph = device_.capture(stream_, subject.enqueue);

@@ -10,9 +10,6 @@
 namespace tilewright::ops {
 namespace {
 
-/// Kernels count rows and columns in 32 bits, and a tile may reach past the last.
-constexpr int64_t kLongestSide = INT32_MAX - (1 << 20);
-
 std::string one_of(const std::vector<std::string>& names) {
   if (names.size() == 1) return names[0];
   return format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
@@ -62,6 +59,10 @@ Shape with_columns(const TensorView& tensor, int64_t columns) {
   return shape;
 }
 
+Shape rows_of(const TensorView& tensor) {
+  return tensor.shape.size() == 1 ? Shape{1} : Shape(tensor.shape.begin(), tensor.shape.end() - 1);
+}
+
 Strided as_matrix(const Array& array) { return *join_rows(array); }
 
 Call::Call(std::string_view name, const TensorView& first, const LaunchOptions& options,
@@ -81,8 +82,8 @@ void Checker::refuse(std::string_view problem) const {
 }
 
 size_t Checker::choose(std::string_view name, std::string_view given,
-                       std::initializer_list<std::string_view> choices) const {
-  const auto* found = std::ranges::find(choices, given);
+                       const std::vector<std::string_view>& choices) const {
+  const auto found = std::ranges::find(choices, given);
   if (found != choices.end()) return found - choices.begin();
   std::vector<std::string> quoted;
   for (const std::string_view choice : choices) quoted.push_back(format("\"{}\"", choice));
@@ -107,6 +108,12 @@ void Checker::expect_not_negative(std::string_view name, double value) const {
   if (!(value >= 0)) refuse(format("`{}` must be zero or more, but is {}", name, value));
 }
 
+void Checker::expect_within(std::string_view name, int64_t value, int64_t least,
+                            int64_t most) const {
+  if (value < least || value > most)
+    refuse(format("`{}` must be from {} to {}, but is {}", name, least, most, value));
+}
+
 Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
   expect_type(name, tensor.type, types);
   if (tensor.device != device_)
@@ -127,6 +134,9 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
     gather(*joined, workspace(tensor.type, 1, tensor.shape.back()));
     joined->strides[0] = std::max(tensor.strides[tensor.shape.size() - 2], tensor.shape.back());
   }
+  // A vector of one element may stand for a strided one with an element for each row.
+  if (is_rehearsal() && tensor.shape.size() == 1 && tensor.shape[0] == 1)
+    gather(*joined, workspace(tensor.type, 1, 1));
   if (joined->rank == 2) return *joined;
   const Strided dense = workspace(tensor.type, count, tensor.shape.back());
   gather(*joined, dense);
@@ -134,11 +144,14 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
 }
 
 Strided Call::rows(const Strided& matrix) {
-  if (matrix.is_empty() || (matrix.strides[1] == 1 && matrix.strides[0] >= matrix.columns()))
-    return matrix;
-  const Strided dense = workspace(matrix.type, matrix.rows(), matrix.columns());
-  gather(matrix, dense);
-  return dense;
+  return matrix.strides[1] == 1 && matrix.strides[0] >= matrix.columns() ? matrix : dense(matrix);
+}
+
+Strided Call::dense(const Strided& matrix) {
+  if (matrix.is_empty() || matrix.is_dense()) return matrix;
+  const Strided copied = workspace(matrix.type, matrix.rows(), matrix.columns());
+  gather(matrix, copied);
+  return copied;
 }
 
 Strided Call::rows(std::string_view name, const TensorView& tensor, std::span<const Type> types) {

@@ -9,9 +9,14 @@ namespace tilewright::ops {
 using Shape = std::vector<int64_t>;
 
 inline constexpr std::array kFloats{bf16, f16, f32};
+inline constexpr std::array kIndices{i32, i64};
+/// Kernels count rows and columns in 32 bits, and a tile may reach past the last.
+inline constexpr int64_t kLongestSide = INT32_MAX - (1 << 20);
 
 /// The shape of `tensor`, with another last extent.
 Shape with_columns(const TensorView& tensor, int64_t columns);
+/// That of a tensor with an element for each row of `tensor`.
+Shape rows_of(const TensorView& tensor);
 Strided as_matrix(const Array& array);
 
 /// Refuses arguments in an operator's name.
@@ -22,11 +27,12 @@ class Checker {
   [[noreturn]] void refuse(std::string_view problem) const;
   /// The position of `given` among the choices.
   size_t choose(std::string_view name, std::string_view given,
-                std::initializer_list<std::string_view> choices) const;
+                const std::vector<std::string_view>& choices) const;
   void expect_type(std::string_view name, Type given, std::span<const Type> types) const;
   void expect_shape(std::string_view name, const TensorView& tensor, const Shape& shape,
                     std::string_view reason = "") const;
   void expect_not_negative(std::string_view name, double value) const;
+  void expect_within(std::string_view name, int64_t value, int64_t least, int64_t most) const;
 
  protected:
   std::string_view name() const { return name_; }
@@ -54,6 +60,8 @@ class Call : public Checker {
   /// The same with neighbours in a row adjacent, and rows apart.
   Strided rows(std::string_view name, const TensorView& tensor, std::span<const Type> types);
   Strided rows(const Strided& matrix);
+  /// And with no gaps between its rows.
+  Strided dense(const Strided& matrix);
   /// As one row of floats.
   Strided vector(std::string_view name, const MaybeTensor& tensor, int64_t length);
 

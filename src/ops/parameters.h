@@ -1,7 +1,9 @@
 // The ways in which the operators' kernels declare their tensors.
 #pragma once
 
-#include "tilewright/language.h"
+#include <functional>
+
+#include "tilewright/expert.h"
 
 namespace tilewright::ops {
 
@@ -32,6 +34,37 @@ class MaybeVector {
  private:
   Tensor tensor_;
   bool is_present_;
+};
+
+/// The rows of a matrix that are worked on: all, or only as many as a tensor of one `i32` says.
+class LiveRows {
+ public:
+  using Blocks = std::function<Expr(const Expr& rows)>;
+  using Action = std::function<void(const Expr& block, const Expr& rows)>;
+
+  LiveRows(KernelBuilder& kernel, const Expr& all, bool are_counted)
+      : all_(all), count_(kernel.input("live_rows", i32, {1})), are_counted_(are_counted) {}
+
+  /// A dependent launch, which does `action` for each block that those rows come to.
+  void launch(int threads, const Blocks& blocks, const Action& action) const {
+    constexpr int kMostBlocks = 4096;  // Few rows may be live, and even an idle block takes time.
+    const Expr started = are_counted_ ? min(blocks(all_), kMostBlocks) : blocks(all_);
+    for (const Expr& first : grid({started}, {.threads = threads})) {
+      allow_next_launch();
+      wait_for_previous_launch();
+      if (are_counted_) {
+        const Expr rows = let("live", clamp(count_(0), 0, all_));
+        for (const Expr& block : serial(first, blocks(rows), kMostBlocks)) action(block, rows);
+      } else {
+        action(first, all_);
+      }
+    }
+  }
+
+ private:
+  Expr all_;
+  Tensor count_;
+  bool are_counted_;
 };
 
 /// A matrix of scales. A call gives its `flat` memory and its two strides, so that one kernel

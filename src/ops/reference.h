@@ -4,6 +4,7 @@
 // It is safe to make for any arguments, but may be asked only about those that its operator takes.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -41,6 +42,10 @@ struct Expected {
   double slack = 0;
 };
 
+/// For an element that an operator leaves as it was.
+inline constexpr Expected kAnything{0, HUGE_VAL};
+
+using Entries = std::function<double(int64_t row, int64_t column)>;
 using Matrix = Tabulated<double>;
 using MaybeMatrix = std::optional<Matrix>;
 using Outcome = Tabulated<Expected>;
@@ -51,6 +56,10 @@ struct Reference {
   double flops = 0;            ///< Two for each product that a matrix unit would add up.
   Type multiplied = f32;       ///< What those are products of.
   double workspace_bytes = 0;  ///< About the most that a call asks for.
+  double unread_bytes = 0;     ///< About how much of the inputs it has no use for.
+  bool leaves_gaps = false;    ///< Whether an element may be unwritten.
+  /// If there is one, each row takes so long to work out that only these should be asked about.
+  std::function<std::vector<int64_t>()> affordable_rows;
 };
 
 /// An outcome that has no slack, as the input of another reference.

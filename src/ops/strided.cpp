@@ -8,6 +8,11 @@ Strided Strided::transposed() const {
   return {data, type, device, 2, {shape[1], shape[0]}, {strides[1], strides[0]}};
 }
 
+Strided Strided::as(Type other) const {
+  const auto scaled = [&](int64_t count) { return count * type.bytes() / other.bytes(); };
+  return {data, other, device, 2, {rows(), scaled(columns())}, {scaled(strides[0]), 1}};
+}
+
 Strided Strided::some_rows(int64_t first, int64_t count) const {
   if (is_absent()) return *this;
   void* start = static_cast<char*>(data) + first * strides[0] * type.bytes();

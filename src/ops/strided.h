@@ -27,7 +27,10 @@ struct Strided {
   int64_t rows() const { return shape[0]; }
   int64_t columns() const { return shape[1]; }
   bool is_empty() const { return rows() == 0 || columns() == 0; }
+  bool is_dense() const { return strides[1] == 1 && strides[0] == columns(); }
   Strided transposed() const;
+  /// The same memory as elements of another width. Neighbours in a row must be adjacent.
+  Strided as(Type other) const;
   /// Of whole bytes. An absent one stays so.
   Strided some_rows(int64_t first, int64_t count) const;
   /// All the memory from its first element to its last, as one dimension.

@@ -1,7 +1,7 @@
 #include "ops/table.h"
 
+#include "ops/experts/reference.h"
 #include "ops/norm/reference.h"
-#include "ops/product/multiply.h"
 #include "ops/product/reference.h"
 #include "ops/quantize/reference.h"
 #include "ops/typical.h"
@@ -147,6 +147,85 @@ std::vector<Operator> norms() {
   };
 }
 
+using Parameters = std::vector<Operator::Parameter>;
+
+Parameters joined(std::initializer_list<Parameters> runs) {
+  Parameters all;
+  for (const Parameters& run : runs) all.insert(all.end(), run.begin(), run.end());
+  return all;
+}
+
+/// A `Weight` is five parameters, of which `Activations` have the first three.
+constexpr size_t kOfWeight = 5;
+constexpr size_t kOfActivations = 3;
+
+Parameters operand(const std::vector<std::string_view>& names) {
+  constexpr std::array kKinds{kTensor, kTensor, kTensor, Word, Integer};
+  Parameters all;
+  for (size_t i = 0; i < names.size(); ++i) all.push_back({names[i], kKinds.at(i), i > 0});
+  return all;
+}
+
+Parameters of_weight() {
+  return operand({"weight", "weight_scales", "weight_extra", "weight_format", "weight_columns"});
+}
+
+/// The places of what `linear` and `grouped_linear` start with, and of what follows in each.
+enum : uint8_t { kOutDtype = kOfActivations + kOfWeight, kXFormat, kAmaxFloor, kOfLinear };
+enum : uint8_t { kBias = kOfLinear, kActivation };
+enum : uint8_t { kCounts = kOfLinear, kRowExperts, kExpectedRows };
+
+Parameters of_linear() {
+  return joined({operand({"x", "x_scales", "x_extra"}),
+                 of_weight(),
+                 {{"out_dtype", ElementType, kOptional},
+                  {"x_format", Word, kOptional},
+                  {"amax_floor", Real, kOptional}}});
+}
+
+Activations activations(Values v) {
+  Activations x(tensor(v[0]));
+  x.scales = maybe<TensorView>(v[1]), x.extra = maybe<TensorView>(v[2]);
+  return x;
+}
+
+Weight weight(Values v) {
+  Weight w(tensor(v[0]));
+  w.scales = maybe<TensorView>(v[1]), w.extra = maybe<TensorView>(v[2]);
+  w.format = word(v[3]), w.columns = maybe<int64_t>(v[4]).value_or(w.values.shape.back());
+  return w;
+}
+
+KnownOperand activations(Known v) {
+  return {tensor(v[0]), maybe<Matrix>(v[1]), maybe<Matrix>(v[2])};
+}
+
+KnownOperand weight(Known v) {
+  KnownOperand w = activations(v);
+  w.format = word(v[3]), w.columns = maybe<int64_t>(v[4]).value_or(w.values.columns());
+  return w;
+}
+
+Multiplier multiplier(Known v) {
+  return {weight(v.subspan(kOfActivations)), tensor(v[0]).type, word(v[kXFormat]),
+          maybe<double>(v[kAmaxFloor])};
+}
+
+Type linear_result(Known v) {
+  return maybe<Type>(v[kOutDtype]).value_or(tensor(v[0]).type == f16 ? f16 : bf16);
+}
+
+/// Frameworks have no type for pairs of `i4`, so `in_dtype` says that bytes are those.
+TensorView as_operand(const Operator::Value& value, std::optional<Type> in, const Loc& loc) {
+  TensorView view = tensor(value);
+  if (in == i4 && (view.type == u8 || view.type == i8)) view.type = i4.with_lanes(2);
+  if (in && in != view.type.scalar()) {
+    Checker("matmul", loc)
+        .refuse("`in_dtype` is " + in->name() + ", but an operand is " + view.type.name());
+  }
+  return view;
+}
+
 std::vector<Operator> products() {
   return {
       {"matmul",
@@ -156,54 +235,168 @@ std::vector<Operator> products() {
         {"bias", kTensor, kOptional},
         {"activation", Word, kOptional},
         {"out_dtype", ElementType, kOptional},
-        {"allow_tf32", Flag}},
+        {"allow_tf32", Flag},
+        {"in_dtype", ElementType, kOptional}},
        1,
        [](Values v, Launch launch, const Loc& loc) {
-         matmul(tensor(v[0]), tensor(v[1]),
+         matmul(as_operand(v[0], maybe<Type>(v[7]), loc), as_operand(v[1], maybe<Type>(v[7]), loc),
                 {std::get<bool>(v[2]), maybe<TensorView>(v[3]), word(v[4]), maybe<Type>(v[5]),
                  std::get<bool>(v[6])},
                 launch, loc);
        },
        [](Known v) {
-         return matmul_reference(
-             tensor(v[0]), tensor(v[1]), std::get<bool>(v[2]), std::get<bool>(v[6]),
-             {maybe<Matrix>(v[3]), word(v[4]), maybe<Type>(v[5]).value_or(tensor(v[0]).type)});
+         const Type type = tensor(v[0]).type;
+         return matmul_reference(tensor(v[0]), tensor(v[1]), std::get<bool>(v[2]),
+                                 std::get<bool>(v[6]), maybe<Type>(v[7]) == i4,
+                                 {maybe<Matrix>(v[3]), word(v[4]),
+                                  maybe<Type>(v[5]).value_or(type.is_integer() ? i32 : type)});
        },
        typical_matmul},
-      {"prepare_weight",
-       {{"weight", kTensor}, {"format", Word}, {"scales", kTensor, kOptional}},
-       2,
+      {"prepare_weight", joined({of_weight(), {{"format", Word}, {"group", Integer, kOptional}}}),
+       3,
        [](Values v, Launch launch, const Loc& loc) {
-         const MaybeTensor scales = maybe<TensorView>(v[2]);
-         scales ? prepare_weight(QuantizedView{tensor(v[0]), *scales}, word(v[1]), launch, loc)
-                : prepare_weight(tensor(v[0]), word(v[1]), launch, loc);
+         prepare_weight(weight(v), word(v[5]), {maybe<int64_t>(v[6])}, launch, loc);
        },
-       [](Known v) { return prepare_weight_reference(tensor(v[0]), maybe<Matrix>(v[2])); },
+       [](Known v) {
+         return prepare_weight_reference(weight(v), word(v[5]), maybe<int64_t>(v[6]));
+       },
        typical_prepare_weight},
       {"linear",
-       {{"x", kTensor},
-        {"x_scales", kTensor, kOptional},
-        {"weight", kTensor},
-        {"weight_scales", kTensor},
-        {"is_prepared", Flag},
-        {"bias", kTensor, kOptional},
-        {"activation", Word, kOptional},
-        {"out_dtype", ElementType, kOptional},
-        {"amax_floor", Real}},
-       1,
+       joined({of_linear(), {{"bias", kTensor, kOptional}, {"activation", Word, kOptional}}}), 1,
        [](Values v, Launch launch, const Loc& loc) {
-         Activations x(tensor(v[0]));
-         x.scales = maybe<TensorView>(v[1]);
-         linear(x, {tensor(v[2]), tensor(v[3])}, std::get<bool>(v[4]),
-                {maybe<TensorView>(v[5]), word(v[6]), maybe<Type>(v[7]).value_or(bf16), real(v[8])},
+         linear(activations(v), weight(v.subspan(kOfActivations)),
+                {maybe<TensorView>(v[kBias]), word(v[kActivation]), maybe<Type>(v[kOutDtype]),
+                 word(v[kXFormat]), maybe<double>(v[kAmaxFloor])},
                 launch, loc);
        },
        [](Known v) {
-         return linear_reference(
-             tensor(v[0]), maybe<Matrix>(v[1]), tensor(v[2]), tensor(v[3]), real(v[8]),
-             {maybe<Matrix>(v[5]), word(v[6]), maybe<Type>(v[7]).value_or(bf16)});
+         return linear_reference(activations(v), multiplier(v),
+                                 {maybe<Matrix>(v[kBias]), word(v[kActivation]), linear_result(v)});
        },
        typical_linear},
+      {"grouped_linear",
+       joined({of_linear(),
+               {{"counts", kTensor, kOptional},
+                {"row_experts", kTensor, kOptional},
+                {"expected_rows", Integer, kOptional}}}),
+       1,
+       [](Values v, Launch launch, const Loc& loc) {
+         grouped_linear(activations(v), weight(v.subspan(kOfActivations)),
+                        {maybe<TensorView>(v[kCounts]), maybe<TensorView>(v[kRowExperts]),
+                         maybe<int64_t>(v[kExpectedRows]), maybe<Type>(v[kOutDtype]),
+                         word(v[kXFormat]), maybe<double>(v[kAmaxFloor])},
+                        launch, loc);
+       },
+       [](Known v) {
+         return grouped_reference(activations(v), multiplier(v), tensor(v[kOfActivations]).shape[0],
+                                  maybe<Matrix>(v[kCounts]), maybe<Matrix>(v[kRowExperts]),
+                                  linear_result(v));
+       },
+       typical_grouped_linear},
+  };
+}
+
+/// All but the tensors.
+RouteOptions route_options(auto v) {
+  return {.scoring = maybe<std::string_view>(v[2]).value_or("softmax"),
+          .groups = maybe<int64_t>(v[4]).value_or(1),
+          .top_groups = maybe<int64_t>(v[5]),
+          .group_top = maybe<int64_t>(v[6]),
+          .rank_logits = std::get<bool>(v[7]),
+          .normalize = maybe<bool>(v[8]),
+          .scale = maybe<double>(v[9]).value_or(1)};
+}
+
+MoeOptions moe_options(auto v) {
+  const auto own = v.last(4);
+  return {.limit = maybe<double>(own[0]),
+          .first_expert = maybe<int64_t>(own[1]).value_or(0),
+          .total_experts = maybe<int64_t>(own[2]),
+          .x_format = word(own[3])};
+}
+
+std::vector<Operator> experts() {
+  return {
+      {"route",
+       {{"logits", kTensor},
+        {"k", Integer},
+        {"scoring", Word, kOptional},
+        {"bias", kTensor, kOptional},
+        {"groups", Integer, kOptional},
+        {"top_groups", Integer, kOptional},
+        {"group_top", Integer, kOptional},
+        {"rank_logits", Flag},
+        {"normalize", Flag, kOptional},
+        {"scale", Real, kOptional},
+        {"mask", kTensor, kOptional},
+        {"experts", kTensor, kOptional}},
+       2,
+       [](Values v, Launch launch, const Loc& loc) {
+         RouteOptions options = route_options(v);
+         options.bias = maybe<TensorView>(v[3]);
+         options.mask = maybe<TensorView>(v[10]), options.experts = maybe<TensorView>(v[11]);
+         route(tensor(v[0]), std::get<int64_t>(v[1]), options, launch, loc);
+       },
+       [](Known v) {
+         return route_reference(tensor(v[0]), std::get<int64_t>(v[1]), route_options(v),
+                                maybe<Matrix>(v[3]), maybe<Matrix>(v[10]), maybe<Matrix>(v[11]));
+       },
+       typical_route},
+      {"permute",
+       {{"x", kTensor},
+        {"experts", kTensor},
+        {"count", Integer},
+        {"first_expert", Integer, kOptional}},
+       3,
+       [](Values v, Launch launch, const Loc& loc) {
+         permute(tensor(v[0]), tensor(v[1]), std::get<int64_t>(v[2]),
+                 maybe<int64_t>(v[3]).value_or(0), launch, loc);
+       },
+       [](Known v) {
+         return permute_reference(tensor(v[0]), tensor(v[1]), std::get<int64_t>(v[2]),
+                                  maybe<int64_t>(v[3]).value_or(0));
+       },
+       typical_permute},
+      {"combine",
+       {{"rows", kTensor},
+        {"places", kTensor},
+        {"weights", kTensor, kOptional},
+        {"add", kTensor, kOptional}},
+       1,
+       [](Values v, Launch launch, const Loc& loc) {
+         combine(tensor(v[0]), tensor(v[1]), maybe<TensorView>(v[2]), maybe<TensorView>(v[3]),
+                 launch, loc);
+       },
+       [](Known v) {
+         return combine_reference(tensor(v[0]), tensor(v[1]), maybe<Matrix>(v[2]),
+                                  maybe<Matrix>(v[3]));
+       },
+       typical_combine},
+      {"moe",
+       joined({{{"x", kTensor},
+                {"weights", kTensor},
+                {"experts", kTensor},
+                {"add", kTensor, kOptional}},
+               operand({"gate_up", "gate_up_scales", "gate_up_extra", "gate_up_format",
+                        "gate_up_columns"}),
+               operand({"down", "down_scales", "down_extra", "down_format", "down_columns"}),
+               {{"limit", Real, kOptional},
+                {"first_expert", Integer, kOptional},
+                {"total_experts", Integer, kOptional},
+                {"x_format", Word, kOptional}}}),
+       1,
+       [](Values v, Launch launch, const Loc& loc) {
+         MoeOptions options = moe_options(v);
+         options.add = maybe<TensorView>(v[3]);
+         moe(tensor(v[0]), weight(v.subspan(4)), weight(v.subspan(4 + kOfWeight)), tensor(v[1]),
+             tensor(v[2]), options, launch, loc);
+       },
+       [](Known v) {
+         return moe_reference({tensor(v[0]), tensor(v[1]), tensor(v[2]), maybe<Matrix>(v[3])},
+                              weight(v.subspan(4)), weight(v.subspan(4 + kOfWeight)),
+                              moe_options(v));
+       },
+       typical_moe},
   };
 }
 
@@ -212,7 +405,7 @@ std::vector<Operator> products() {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = [] {
     std::vector<Operator> all;
-    for (const auto& family : {quantisers(), norms(), products()})
+    for (const auto& family : {quantisers(), norms(), products(), experts()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

@@ -21,7 +21,8 @@ constexpr std::array kHidden{Weight{0, 7168}};
 constexpr std::array kWeights{Weight{2048, 7168}, Weight{7168, 3072}, Weight{7168, 16384},
                               Weight{24576, 1536}};
 
-/// Each pattern, for each weight and each number of tokens. `gn` and `gk` count groups of 128.
+/// Each pattern, for each weight and each number of tokens. `gn` and `gk` count groups of 128,
+/// `wk` words of 4-bit codes, and `slots` the experts that the tokens choose.
 Calls each(std::initializer_list<std::string_view> patterns,
            std::span<const Weight> weights = kHidden, std::span<const int> tokens = kTokens) {
   Calls calls;
@@ -31,7 +32,8 @@ Calls each(std::initializer_list<std::string_view> patterns,
         calls.push_back("{" +
                         fmt::format(fmt::runtime(pattern), fmt::arg("m", m), fmt::arg("n", n),
                                     fmt::arg("k", k), fmt::arg("gn", pieces(n, 128)),
-                                    fmt::arg("gk", pieces(k, 128))) +
+                                    fmt::arg("gk", pieces(k, 128)), fmt::arg("wk", k / 8),
+                                    fmt::arg("slots", 8 * m)) +
                         "}");
       }
     }
@@ -70,18 +72,57 @@ Calls typical_norm_backward() {
 }
 
 Calls typical_matmul() {
-  return each({R"("a": "bf16[{m},{k}]", "b": "bf16[{n},{k}]", "transpose_b": true)"}, kWeights);
+  return each({R"("a": "bf16[{m},{k}]", "b": "bf16[{n},{k}]", "transpose_b": true)",
+               R"("a": "int8[{m},{k}]", "b": "int8[{n},{k}]", "transpose_b": true)"},
+              kWeights);
 }
 
 Calls typical_prepare_weight() {
-  return each({R"("weight": "bf16[{n},{k}]", "format": "fp8_block")"}, kWeights,
-              std::span(kTokens).first(1));
+  return each({R"("weight": "bf16[{n},{k}]", "format": "fp8_block")",
+               R"("weight": "bf16[{n},{k}]", "format": "int4")"},
+              kWeights, std::span(kTokens).first(1));
 }
 
 Calls typical_linear() {
-  return each({R"("x": "bf16[{m},{k}]", "weight": "e4m3[{n},{k}]", "is_prepared": true,
-                  "weight_scales": "fp32[{gn},{gk}] powers", "amax_floor": 1e-4)"},
+  return each({R"("x": "bf16[{m},{k}]", "weight": "e4m3[{n},{k}]", "weight_format": "fp8_block",
+                  "weight_scales": "fp32[{gn},{gk}] powers")",
+               R"("x": "bf16[{m},{k}]", "weight": "int32[{n},{wk}]", "weight_format": "int4",
+                  "weight_columns": {k}, "weight_scales": "bf16[{gk},{n}] scales",
+                  "weight_extra": "int8[{gk},{n}] below 8")"},
               kWeights);
+}
+
+Calls typical_grouped_linear() {
+  return each(
+      {R"("x": "bf16[{slots},{k}]", "weight": "e4m3[8,{n},{k}]", "weight_format": "fp8_block",
+                  "weight_scales": "fp32[8,{gn},{gk}] powers", "counts": "int32[8] exactly {m}")"},
+      std::span(kWeights).first(2), std::span(kTokens).first(5));
+}
+
+Calls typical_route() {
+  return each({R"("logits": "fp32[{m},256]", "k": 8)",
+               R"("logits": "fp32[{m},256]", "k": 8, "scoring": "sigmoid", "scale": 2.5,
+                  "bias": "fp32[256] scales", "groups": 8, "top_groups": 4)",
+               R"("logits": "fp32[{m},384]", "k": 6, "scoring": "sqrt_softplus", "scale": 2.5,
+                  "bias": "fp32[384] scales")"});
+}
+
+Calls typical_permute() {
+  return each({R"("x": "bf16[{m},{k}]", "experts": "int32[{m},8] uniform 256", "count": 256)"});
+}
+
+Calls typical_combine() {
+  return each({R"("rows": "bf16[{slots},{k}]", "places": "int32[{m},8] below {slots}",
+                  "weights": "fp32[{m},8] scales")"});
+}
+
+Calls typical_moe() {
+  return each({R"("x": "bf16[{m},7168]", "weights": "fp32[{m},8] scales",
+                  "experts": "int32[{m},8] uniform 32",
+                  "gate_up": "e4m3[32,4096,7168]", "gate_up_scales": "fp32[32,32,56] powers",
+                  "down": "e4m3[32,7168,2048]", "down_scales": "fp32[32,56,16] powers",
+                  "gate_up_format": "fp8_block", "down_format": "fp8_block")"},
+              kHidden, std::span(kTokens).first(5));
 }
 
 }  // namespace tilewright::ops

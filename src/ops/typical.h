@@ -15,5 +15,10 @@ std::vector<std::string> typical_norm_backward();
 std::vector<std::string> typical_matmul();
 std::vector<std::string> typical_prepare_weight();
 std::vector<std::string> typical_linear();
+std::vector<std::string> typical_grouped_linear();
+std::vector<std::string> typical_route();
+std::vector<std::string> typical_permute();
+std::vector<std::string> typical_combine();
+std::vector<std::string> typical_moe();
 
 }  // namespace tilewright::ops

@@ -58,7 +58,25 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
        R"("a": "fp32[5,40]", "b": "fp32[40,24]", "bias": "fp32[5,24]", "activation": "gelu")"},
       {"prepare_weight", R"("weight": "bf16[130,136]", "format": "fp8_block")"},
       {"linear", R"("x": "bf16[3,144]", "weight": "e4m3[136,144]", "amax_floor": 0,
-                    "weight_scales": "fp32[2,2] scales", "activation": "silu")"}};
+                    "weight_scales": "fp32[2,2] scales", "activation": "silu")"},
+      {"matmul", R"("a": "int8[5,40]", "b": "int8[80,12]", "in_dtype": "int4")"},
+      {"prepare_weight", R"("weight": "bf16[2,20,136]", "format": "int4", "group": 32)"},
+      {"prepare_weight", R"("weight": "bf16[2,20,136]", "format": "nvfp4")"},
+      {"prepare_weight", R"("weight": "fp32[20,136]", "format": "ternary")"},
+      {"prepare_weight", R"("weight": "fp16[2,130,40]", "format": "fp8_tensor")"},
+      {"linear", R"("x": "bf16[3,144]", "weight": "int32[20,32]", "weight_format": "nvfp4",
+                    "weight_columns": 144, "weight_scales": "e4m3[9,32] scales",
+                    "weight_extra": "fp32[20,1] scales", "x_format": "nvfp4")"},
+      {"grouped_linear", R"("x": "bf16[3,9,48]", "weight": "bf16[3,24,48]",
+                            "counts": "int32[3] below 9")"},
+      {"route", R"("logits": "fp32[9,40]", "k": 3, "scoring": "sigmoid", "groups": 5,
+                   "top_groups": 2, "bias": "fp32[40] scales")"},
+      {"permute", R"("x": "bf16[9,40]", "experts": "int32[9,3] zipf 8", "count": 5)"},
+      {"combine", R"("rows": "bf16[9,40]", "places": "int32[5,3] below 10",
+                     "weights": "fp32[5,3]")"},
+      {"moe", R"("x": "bf16[7,144]", "weights": "fp32[7,2]", "experts": "int32[7,2] uniform 4",
+                 "gate_up": "e4m3[3,320,144]", "gate_up_scales": "fp32[3,3,2] powers",
+                 "down": "e4m3[3,144,160]", "down_scales": "fp32[3,2,2] powers", "limit": 9)"}};
   for (const ops::Operator& entry : ops::operators())
     EXPECT_GT(std::ranges::count(calls, entry.name, &decltype(calls)::value_type::first), 0);
   for (const auto& [type, args] : calls) {

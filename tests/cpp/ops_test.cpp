@@ -64,6 +64,26 @@ TEST_P(Operators, EveryFormOfAProductAgrees) {
   EXPECT_EQ(read(ops::matmul(x, w, {.transpose_b = true})), product(x, w));
 }
 
+TEST_P(Operators, EachTokenMeetsItsOwnExpert) {
+  const ops::Array x = random(7, kK), w = random(2 * kN, kK);
+  const std::array<int64_t, 3> shape{2, kN, kK};
+  const ops::PreparedWeight weights =
+      ops::prepare_weight(TensorView{w.data, f32, shape, nullptr, w.device}, "mxfp4");
+  const ops::Array logits = random(7, 2);
+  const ops::Routing routing = ops::route(logits, 1, {.normalize = true});
+  const ops::Permuted sorted = ops::permute(x, routing.experts, 2);
+  const ops::Array rows = ops::grouped_linear(
+      sorted.rows, weights, {.counts = sorted.counts, .out = f32, .x_format = "fp8_block"});
+  const std::vector<float> y = read(ops::combine(rows, sorted.places, routing.weights));
+
+  ops::Array second = w;
+  second.data = static_cast<float*>(w.data) + kN * kK, second.shape[0] = kN;
+  const std::array products{product(x, w), product(x, second)};
+  const std::vector<float> scores = read(logits);
+  for (size_t i = 0; i < y.size(); ++i)
+    EXPECT_EQ(y[i], products[scores[i / kN * 2 + 1] > scores[i / kN * 2]][i]);
+}
+
 TEST_P(Operators, AGraphHoldsTheWorkspaceOfACall) {
   const ops::Array x = random(12, kK), w = random(kN, kK), out = random(12, kN);
   const ops::PreparedWeight weight = ops::prepare_weight(w, "fp8_block");
@@ -84,8 +104,8 @@ TEST_P(Operators, BadArgumentsAreRefusedAtTheCallersLine) {
   ops::PreparedWeight weight = ops::prepare_weight(random(kN, 16), "fp8_block");
   EXPECT_TRUE(fails_with<ArgumentError>([&] { ops::linear(x, weight); },
                                         {"ops_test.cpp", "`x` must have shape (2, 16)"}));
-  weight.format = "int4";
-  EXPECT_TRUE(fails_with<ArgumentError>([&] { ops::linear(x, weight); }, {"but is \"int4\""}));
+  weight.format = "int3";
+  EXPECT_TRUE(fails_with<ArgumentError>([&] { ops::linear(x, weight); }, {"but is \"int3\""}));
 }
 
 }  // namespace

@@ -17,6 +17,11 @@ def gemm(m=4, n=16, k=32, name=None, **more):
     return case if name is None else {**case, "name": name}
 
 
+def moe(**args):
+    sizes = {"num_tokens": 9, "hidden": 96, "intermediate": 144, "num_experts": 6, "top_k": 2}
+    return {"type": "moe_gemm", "args": sizes | args}
+
+
 def operand(rows, static, dtype="ue8m0", **more):
     scale = {"dtype": dtype, "group": [rows, 128], "static": static}
     return {"dtype": "e4m3", "scale": scale, **more}

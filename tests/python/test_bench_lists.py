@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runner import EXAMPLE, command, gemm, operand, rows_of, save, start
+from runner import EXAMPLE, command, gemm, moe, operand, rows_of, save, start
 from tilewright import _core
 
 FP8 = {"a": operand(1, False), "b": operand(128, True)}
@@ -73,7 +73,16 @@ def test_ids_are_operatorx_s_whatever_the_spelling(tmp_path):
         (gemm(dtype_a="bf61"), "invalid_args", '`dtype_a` must be a dtype .* "bf61"'),
         (gemm(a={"dtype": "e4m3", "scale": {}}, b={}), "invalid_args", "`a.scale.dtype` is miss"),
         (gemm(**FP8, dtype_a="fp8"), "invalid_args", "`dtype_a` is not known"),
-        (gemm(dtype_a="nvfp4", dtype_b="nvfp4"), "operand_format_not_implemented", "nvfp4"),
+        (gemm(dtype_a="e5m2", dtype_b="e5m2"), "operand_format_not_implemented", "e5m2"),
+        (gemm(dtype_a="fp16", dtype_b="mxfp4"), "operand_format_not_implemented", "1x32"),
+        (moe(dtype_weight="fp8"), "operand_format_not_implemented", "experts of fp8"),
+        (moe(top_k=7), "invalid_dimensions", "cannot have 7 of 6 experts"),
+        (moe(routed_tensor_parallel_size=5), "invalid_dimensions", "5 ranks"),
+        (
+            {"type": "route", "args": {"logits": "fp32[4] below 3", "k": 1}},
+            "invalid_args",
+            "logits",
+        ),
         (gemm(dtype_a="fp8"), "operand_format_not_implemented", "`b` in bf16"),
         (gemm(a=operand(1, True), b=FP8["b"]), "scale_semantics_not_implemented", "a.input"),
         (gemm(a=FP8["a"], b=operand(128, False)), "scale_semantics_not_implemented", "dynamic"),
@@ -184,6 +193,14 @@ def test_a_plan_shows_counts_reasons_and_memory(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_long_rows_of_experts_are_planned_or_refused(tmp_path):
+    sizes = {"num_tokens": 4096, "num_experts": 1024, "top_k": 1024}
+    slots = {"x": "bf16[4,8]", "experts": "int32[4,1000000000] zipf 3", "count": 3}
+    cases = [moe(**sizes, expert_distribution="zipf"), {"type": "permute", "args": slots}]
+    reasons = {row["reason"] for row in planned(tmp_path, cases)}
+    assert reasons == {"skipped_memory", "invalid_dimensions"}
+
+
 def test_a_key_outside_the_arguments_gets_a_warning(tmp_path):
     with start("bench", save(tmp_path, [{**gemm(), "dtype_a": "fp8"}]), "--plan") as process:
         assert "case 1: `dtype_a` is ignored" in process.communicate()[1]
@@ -208,3 +225,5 @@ def test_operatorx_s_own_lists():
     plan = command("bench", *folder.glob("*.json"), "--plan")
     assert "invalid_args" not in plan and "invalid_case" not in plan
     assert "194 runnable, 0 un" in command("bench", folder / "gemm_ue8m0_g128.json", "--plan")
+    for name in ("gemm.json", "moe_gemm.json"):
+        assert "not_implemented" not in command("bench", folder / name, "--plan")

@@ -23,6 +23,7 @@ from runner import (
     command,
     events,
     gemm,
+    moe,
     operand,
     results,
     rows_of,
@@ -40,6 +41,39 @@ def small(count):
 
 def finished(text):
     return re.findall(r"\] ok (\S+)", text)
+
+
+def described(dtype, scale, group, static, **more):
+    return {"dtype": dtype, "scale": {"dtype": scale, "group": group, "static": static}, **more}
+
+
+def narrow_cases(tokens):
+    pairs = [("nvfp4", "nvfp4"), ("fp8", "mxfp4"), ("bf16", "int4"), ("int8", "int8")]
+    whole = described("e4m3", "fp32", [-1, -1], True)
+    return [
+        *(gemm(tokens, 24, 352, dtype_a=a, dtype_b=b) for a, b in [*pairs, ("fp4", "fp4")]),
+        gemm(tokens, dtype_a="int4", dtype_b="int4", dtype_out="int32"),
+        gemm(tokens, a={**whole, "input": "e4m3"}, b=whole),
+        gemm(tokens, a=described("e4m3", "fp32", [1, -1], False), b=whole, bias=True),
+        gemm(tokens, k=96, a={"dtype": "fp16"}, b=described("int4", "fp16", [1, 32], True)),
+        *(moe(num_tokens=tokens, dtype_act=a, dtype_weight=b) for a, b in pairs),
+        moe(num_tokens=tokens, expert_parallel_size=4, expert_distribution="zipf"),
+        moe(
+            dtype_act="fp8",
+            dtype_weight="fp8",
+            n_shared_experts=1,
+            expert_distribution="single_hot",
+        ),
+    ]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_narrow_products_and_experts_pass_their_checks(tmp_path, target):
+    if target == "cuda" and _core.gpu_count() == 0:
+        pytest.skip("needs a GPU")
+    flags = "--target", target, "--protocol", "graph", "--samples", "512", "--allow-busy"
+    command("bench", save(tmp_path, narrow_cases(5)), "--out", tmp_path / "run", *flags)
+    assert [row["status"] for row in results(tmp_path / "run")["rows"]] == ["ok"] * 15
 
 
 def assert_each_finished_once(out, count, announced=()):

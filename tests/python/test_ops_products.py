@@ -7,45 +7,42 @@ import pytest
 import torch
 
 import references as ref
-from harness import assert_equal, fails, sweep
+from harness import assert_equal, assert_no_remarks, fails, sweep
 from tilewright import ArgumentError, _core, ops
 
-# Rows, columns, split and residents.
+# Rows, columns, split, residents, and the height and width of a cluster.
 TILINGS = [
-    (8, 64, 1, 2),
-    (128, 256, 1, 1),
-    (64, 64, 3, 1),
-    (32, 128, 2, 1),
-    (16, 64, 4, 2),
-    (48, 64, 1, 1),
-    (64, 48, 1, 2),
-    (64, 128, 1, 1),
-    (64, 192, 1, 1),
-    (128, 64, 2, 1),
-    (128, 112, 1, 1),
-    (128, 128, 1, 1),
-    (128, 128, 2, 1),
-    (128, 160, 1, 1),
-    (128, 192, 1, 1),
-    (128, 224, 1, 1),
+    (8, 64, 1, 2, 1, 1),
+    (128, 256, 1, 1, 1, 1),
+    (64, 64, 3, 1, 1, 1),
+    (64, 96, 1, 1, 2, 2),
+    (128, 96, 1, 1, 2, 1),
+    (128, 128, 1, 1, 1, 2),
+    (128, 144, 1, 1, 2, 1),
+    (192, 192, 1, 1, 2, 1),
+    (192, 80, 1, 1, 1, 1),
+    (32, 128, 2, 1, 1, 1),
+    (16, 64, 4, 2, 1, 1),
+    (48, 64, 1, 1, 1, 1),
+    (64, 48, 1, 2, 1, 1),
+    (64, 128, 1, 1, 1, 1),
+    (64, 192, 1, 1, 1, 1),
+    (128, 64, 2, 1, 1, 1),
+    (128, 112, 1, 1, 1, 1),
+    (128, 128, 1, 1, 1, 1),
+    (128, 128, 2, 1, 1, 1),
+    (128, 160, 1, 1, 1, 1),
+    (128, 192, 1, 1, 1, 1),
+    (128, 224, 1, 1, 1, 1),
 ]
 SIZES = [(1, 256, 384), (7, 136, 208), (40, 576, 256), (130, 72, 1040), (3, 1, 16), (9, 35, 77)]
 
 
-@pytest.fixture
-def tiling(request, target):
-    """Two blocks take all the tiles, so that each has several rounds."""
-    if not target.endswith("sm_90a"):
-        pytest.skip("only Hopper's kernel has tilings")
-    _core.force_schedule((*request.param, 2, -1, 2**30))
-    yield request.param
-    _core.force_schedule(None)
-
-
-def each_tiling(quick):
+def each_tiling(quick, most_rows=128):
     params = [
         pytest.param(each, id=str(each), marks=[pytest.mark.full] * (number >= quick))
         for number, each in enumerate(TILINGS)
+        if each[0] <= most_rows
     ]
     return pytest.mark.parametrize("tiling", params, indirect=True)
 
@@ -63,28 +60,22 @@ def assert_linear(actual, x, weight, **options):
     ref.assert_product(actual, a, ref.dequantize(*weight), fp8=True, **options)
 
 
-def assert_no_remarks(call, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("TILEWRIGHT_TARGET", "cuda:sm_90a")
-        assert ops.precompile(call) == []
-
-
 @each_tiling(quick=4)
 @pytest.mark.parametrize("by_group", [False, True])
 def test_each_tiling_in_fp8(tiling, by_group, monkeypatch):
-    m, n, k = tiling[0] + tiling[0] // 3, 2 * tiling[1] + 24, 128 * 7 + 48
+    m, n, k = tiling[0] * tiling[4] + tiling[0] // 3, 2 * tiling[1] + 24, 128 * 7 + 48
     x, weight = ops.quantize(ref.varied(m, k)), checkpoint(n, k)
     if by_group:  # As TMA can load them.
-        x = x[0], torch.empty(8, 256).T[:m].copy_(x[1].float())
+        x = x[0], torch.empty(8, 512).T[:m].copy_(x[1].float())
     prepared = ops.prepare_weight(weight, "fp8_block")
     assert_linear(ops.linear(x, prepared), x, weight)
     assert_no_remarks(lambda: ops.linear(x, prepared), monkeypatch)
 
 
-@each_tiling(quick=4)
+@each_tiling(quick=4, most_rows=192)
 @pytest.mark.parametrize("transpose_b", [False, True])
 def test_each_tiling_in_bfloat16(tiling, transpose_b, monkeypatch):
-    m, n, k = tiling[0] + tiling[0] // 3, 2 * tiling[1] + 24, 64 * 5 + 24
+    m, n, k = tiling[0] * tiling[4] + tiling[0] // 3, 2 * tiling[1] + 24, 64 * 5 + 24
     a, b = ref.varied(m, k), ref.varied(n, k)
     stored = b if transpose_b else b.T.contiguous()
     ref.assert_product(ops.matmul(a, stored, transpose_b), a, b)
@@ -196,7 +187,8 @@ def test_a_prepared_weight_is_saved_and_loaded(sim):
     prepared, file = ops.prepare_weight(ref.varied(130, 200), "fp8_block"), io.BytesIO()
     torch.save(prepared.state_dict(), file)
     state = torch.load(io.BytesIO(file.getvalue()))
-    assert state.keys() == {"version", "format", "codes", "scales"} and state["version"] == 1
+    assert state.keys() == {"version", "format", "columns", "codes", "scales", "extra"}
+    assert state["version"] == 1
     torch.save(prepared, file := io.BytesIO(), pickle_module=pickle)
     whole = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for loaded in (ops.PreparedWeight.from_state_dict(state), whole, prepared.to("cpu")):
@@ -223,7 +215,7 @@ def test_bad_arguments(sim):
         ops.prepare_weight((codes, scales.T))  # <-
     with fails("needs its scales", ArgumentError):
         ops.prepare_weight(codes, "fp8_block")  # <-
-    with fails('`format` must be "fp8_block", but is "fp9"', ArgumentError):
+    with fails('`format` must be "fp8_block", .* but is "fp9"', ArgumentError):
         ops.prepare_weight(x, "fp9")  # <-
     with fails("come from `prepare_weight`", ArgumentError):
         ops.PreparedWeight("int4", codes, scales)  # <-

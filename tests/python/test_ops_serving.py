@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import references as ref
 import tilewright
+from formats import FORMATS, checkpoint
 from harness import assert_equal
 from tilewright import ops
 
@@ -36,9 +37,29 @@ def make_layer():
     return layer
 
 
-def test_in_one_graph_for_any_number_of_rows(target):
+def make_experts():
+    """The whole layer in FP8, and its steps with 4 bits."""
+    router, bias = ops.prepare_weight(ref.varied(6, 128), "ternary"), torch.randn(6)
+    gate_up, down = (
+        ops.prepare_weight(torch.randn(6, n, k), "fp8_block") for n, k in [(128, 128), (128, 64)]
+    )
+    narrow, codes = ops.prepare_weight(torch.randn(4, 64, 128), "nvfp4"), torch.ones(128, 8).char()
+
+    def layer(x):
+        logits = ops.linear(x, router, out_dtype=torch.float32)
+        weights, experts = ops.route(logits, 3, "sigmoid", bias=bias)
+        rows, counts, places = ops.permute(x, experts, 4, 2)
+        results = ops.grouped_linear(rows, narrow, counts, x_format="nvfp4")
+        sums = ops.matmul(x.char()[:, :64], codes, in_dtype="int4")
+        return ops.moe(x, gate_up, down, weights, experts), ops.combine(results, places), sums
+
+    return layer
+
+
+@pytest.mark.parametrize("make", [make_layer, make_experts])
+def test_in_one_graph_for_any_number_of_rows(target, make):
     torch.compiler.reset()
-    layer = make_layer()
+    layer = make()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (5, 12):
         x = ref.varied(rows, 128)
@@ -47,11 +68,12 @@ def test_in_one_graph_for_any_number_of_rows(target):
         assert all(map(torch.equal, results, layer(x)))
 
 
-def test_with_inductor_and_in_a_cuda_graph(target):
+@pytest.mark.parametrize("make", [make_layer, make_experts])
+def test_with_inductor_and_in_a_cuda_graph(target, make):
     if target != "cuda:sm_90a":
         pytest.skip("needs a GPU")
     torch.compiler.reset()
-    layer, x, graph = make_layer(), ref.varied(5, 128), torch.cuda.CUDAGraph()
+    layer, x, graph = make(), ref.varied(5, 128), torch.cuda.CUDAGraph()
     assert all(map(torch.equal, torch.compile(layer, fullgraph=True)(x), layer(x)))
     with torch.cuda.graph(graph):
         results = layer(x)
@@ -135,6 +157,33 @@ def test_after_precompile_no_number_of_rows_compiles(target, forbid):
     forbid()
     for rows in (0, 1, 5, 9, 17, 33, 65, 129, 700):
         assert ops.linear(ops.rms_norm(ref.varied(rows, 272), w), weight).shape == (rows, 136)
+
+
+def test_after_precompile_no_number_of_tokens_compiles_for_experts(target, forbid):
+    layer = make_experts()
+    ops.precompile(lambda: layer(ref.varied(1, 128)))
+    forbid()
+    for tokens in (0, 1, 2, 4, 7, 16, 33, 100, 400):
+        assert layer(ref.varied(tokens, 128))[0].shape == (tokens, 128)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_torch_knows_what_preparing_gives(format):
+    parts = checkpoint(format, (2, 200, 320))[0]
+    alike = parts[0], parts[1][:, :1].expand(parts[1].shape), *parts[2:]
+    for given in ([torch.randn(2, 200, 320)], parts, alike):
+        arguments = *(*given, None, None)[:3], None, None, format, None
+        real = torch.ops.tilewright.prepare_weight(*arguments)
+        on_meta = [x.to("meta") if torch.is_tensor(x) else x for x in arguments]
+        fake = torch.ops.tilewright.prepare_weight(*on_meta)
+        assert [(x.shape, x.dtype) for x in fake] == [(x.shape, x.dtype) for x in real]
+
+
+def test_one_rehearsed_token_stands_for_a_strided_vector(target, forbid):
+    logits, masks = torch.randn(5, 12), torch.ones(5, 3, dtype=torch.bool)
+    ops.precompile(lambda: ops.route(logits[:1], 2, mask=masks[:1, 0]))
+    forbid()
+    assert_equal(ops.route(logits, 2, mask=masks[:, 0])[1], logits.topk(2).indices)
 
 
 def test_one_rehearsed_row_stands_for_any_number_in_its_layout(target, forbid):

@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewright import _core, tensors
 from tilewright.capture.errors import here
-from tilewright.ops.products import PreparedWeight, linear
+from tilewright.ops.products import linear
+from tilewright.ops.weights import PreparedWeight
 
 
 def precompile(*uses: PreparedWeight | Callable[[], Any] | Iterable[Any]) -> list[str]:
@@ -20,9 +21,12 @@ def precompile(*uses: PreparedWeight | Callable[[], Any] | Iterable[Any]) -> lis
 
 
 def _rehearse(use: Any) -> None:
+    if isinstance(use, PreparedWeight) and len(use.shape) == 3:
+        message = "to precompile for experts' weights, give a function that uses them"
+        raise _core.ArgumentError(here().describe(message))
     if isinstance(use, PreparedWeight):
         device = str(getattr(use.codes, "device", "cpu"))
-        linear(tensors.empty(use.codes, [1, use.shape[1]], "bfloat16", device)[0], use)
+        linear(tensors.empty(use.codes, [1, use.shape[-1]], "bfloat16", device)[0], use)
     elif callable(use):
         use()
     elif isinstance(use, Iterable) and not isinstance(use, str) and not hasattr(use, "shape"):

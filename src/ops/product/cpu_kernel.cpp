@@ -17,18 +17,42 @@ constexpr int kStepCost = 8;
 constexpr int64_t kPackingCost = 16;
 
 /// Of one group of K.
-Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Expr& top,
-                    const Expr& left, const Expr& group) {
+Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Corner& corner,
+                    const Expr& row, const Expr& column, const Expr& group) {
   const Expr rows = a.shape()[0];
   Tile part = fragment("part", f32, {rows, kUsualColumns});
   const Tile a_scale = fragment("a_scale", f32, {rows});
   const Tile b_scale = fragment("b_scale", f32, {kUsualColumns});
   const int run = std::min(o.product.b_scale_rows, kUsualColumns);
   gemm(a, b, part, {.transpose_b = true, .clear = true});
-  for (const Expr& i : parallel(rows)) a_scale(i) = o.a_scale(top + i, group);
-  for (const Expr& j : parallel(kUsualColumns)) b_scale(j) = o.b_scale(left + j / run * run, group);
+  for (const Expr& i : parallel(rows)) a_scale(i) = o.a_scale(corner, row + i, group);
+  for (const Expr& j : parallel(kUsualColumns))
+    b_scale(j) = o.b_scale(corner, column + j / run * run, group);
   for (auto [i, j] : parallel(rows, kUsualColumns)) part(i, j) *= a_scale(i) * b_scale(j);
   return part;
+}
+
+/// Fills a panel that is K x N. Only the words are transposed, and then a vector's lanes, which are
+/// columns, all take the same bits of theirs.
+void widen_panel(const Operands& o, const Corner& corner, const Expr& column, const Expr& start,
+                 const Tile& panels, const Expr& panel) {
+  const Woven& woven = *o.product.woven;
+  const int depth = kScaleGroup;
+  const int group = woven.group > 0 ? woven.group : depth;
+  const Tile given = shared("given_words", u32, {kUsualColumns, depth / woven.per_word()});
+  const Tile words = shared("words", u32, {depth / woven.per_word(), kUsualColumns});
+  const Tile scales = shared("scales", o.product.operand, {depth / group, kUsualColumns});
+  const Tile zeros = shared("zeros", i32, {depth / group, kUsualColumns});
+  copy(o.b_at(corner, column, start), given);
+  transpose(given, words);
+  const Expr left = corner.left + column;
+  if (woven.group > 0) copy(o.group_scales.at(corner.expert, start / group, left), scales);
+  if (woven.has_zeros()) copy(o.group_zeros.at(corner.expert, start / group, left), zeros);
+  for (auto [k, j] : parallel(depth, kUsualColumns)) {
+    const Woven::Source source{words(woven.word_of(k), j), scales(k / group, j),
+                               zeros(k / group, j)};
+    panels(panel, k, j) = woven.value(o.product.operand, source, k);
+  }
 }
 
 }  // namespace
@@ -36,7 +60,7 @@ Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Expr&
 CpuRecipe CpuRecipe::fitting(const Product& product, bool has_few_rows, int64_t columns,
                              int64_t depth) {
   CpuRecipe recipe{product, has_few_rows, kUsualColumns, kScaleGroup};
-  if (product.is_scaled() || has_few_rows) return recipe;
+  if (product.is_scaled() || product.woven || has_few_rows) return recipe;
   if (round_up(columns, 48) < round_up(columns, kUsualColumns)) recipe.panel_columns = 48;
   const auto time = [&](int step) { return pieces(depth, step) * (step + kStepCost); };
   for (int step = 16; step <= kMostDepth; step += 16) {
@@ -79,52 +103,57 @@ Kernel CpuRecipe::build() const {
   const Expr block_panels = clamp(kernel.scalar("panels", i32), 1, most_panels());
   const int rows = strip_rows();
   const int columns = panel_columns;
+  const bool transposes = product.transpose_b && !product.woven;
   const Expr height = block_strips * rows;
   const Expr width = block_panels * columns;
   const Expr steps = max(ceil_div(o.k, depth), 1);
 
-  for (auto [down, across] : grid({ceil_div(o.m, height), ceil_div(o.n, width)})) {
-    const Expr top = down * height;
-    const Expr left = across * width;
-    const Expr strips = min(block_strips, ceil_div(o.m - top, rows));
-    const Expr panels = min(block_panels, ceil_div(o.n - left, columns));
+  const auto multiply = [&](const Corner& corner) {
+    const Expr strips = min(block_strips, ceil_div(corner.bottom - corner.top, rows));
+    const Expr panels = min(block_panels, ceil_div(o.n - corner.left, columns));
     const Tile a = shared("a_strip", product.operand, {rows, depth});
-    const Tile b = product.transpose_b
+    const Tile b = transposes
                        ? shared("b_panels", product.operand, {most_panels(), columns, depth})
                        : shared("b_panels", product.operand, {most_panels(), depth, columns});
-    const Tile total = fragment("total", f32, {most_strips(), most_panels(), rows, columns});
+    const Tile total =
+        fragment("total", product.sum(), {most_strips(), most_panels(), rows, columns});
 
     for (const Expr& step : serial(steps)) {
       for (const Expr& panel : serial(panels)) {
-        const Expr column = left + panel * columns;
-        copy(product.transpose_b ? o.b.at(column, step * depth) : o.b.at(step * depth, column),
-             b.at(panel, all, all));
+        if (product.woven) {
+          widen_panel(o, corner, panel * columns, step * depth, b, panel);
+        } else {
+          copy(o.b_at(corner, panel * columns, step * depth), b.at(panel, all, all));
+        }
       }
       for (const Expr& strip : serial(strips)) {
-        const Expr row = top + strip * rows;
-        copy(o.a.at(row, step * depth), a);
+        const Expr row = strip * rows;
+        copy(o.a.at(corner.top + row, step * depth), a);
         for (const Expr& panel : serial(panels)) {
           const Part matrix = b.at(panel, all, all);
           const Part sums = total.at(strip, panel, all, all);
           if (product.is_scaled()) {
             for (Taken _ : when(step == 0)) clear(sums);
             for (Taken _ : when(o.k > 0)) {
-              const Tile part = scaled_product(o, a, matrix, row, left + panel * columns, step);
+              const Tile part = scaled_product(o, a, matrix, corner, row, panel * columns, step);
               for (auto [i, j] : parallel(rows, columns)) total(strip, panel, i, j) += part(i, j);
             }
           } else {
-            gemm(a, matrix, sums, {.transpose_b = product.transpose_b, .clear = step == 0});
+            gemm(a, matrix, sums, {.transpose_b = transposes, .clear = step == 0});
           }
         }
         for (Taken _ : when(step == steps - 1)) {
           for (auto [i, panel, j] : parallel(rows, panels, columns)) {
-            const Expr column = left + panel * columns + j;
-            o.out(row + i, column) = o.finish(total(strip, panel, i, j), row + i, column);
+            const Expr column = panel * columns + j;
+            o.store(o.finish(total(strip, panel, i, j), corner, row + i, column), corner, row + i,
+                    column);
           }
         }
       }
     }
-  }
+  };
+  for (auto [down, across] : grid({o.blocks_down(height), ceil_div(o.n, width)}))
+    o.for_own_tiles(down, height, across * width, multiply);
   return kernel.finish();
 }
 

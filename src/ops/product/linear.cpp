@@ -1,145 +1,111 @@
-#include <algorithm>
+#include <fmt/format.h>
 
-#include "ops/product/multiply.h"
-#include "ops/product/schedule.h"
-#include "ops/quantize/quantize.h"
-#include "support/check.h"
+#include "ops/product/left_side.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
 namespace {
 
-constexpr std::array kScaleTypes{f32, e8m0};
-
-struct Weight {
-  Strided codes, scales;
-  int scale_rows;
-};
-
-Strided read_matrix(Call& call, const TensorView& weight, std::span<const Type> types) {
-  if (weight.shape.size() != 2)
-    call.refuse(format("`weight` must be N x K, but has {} dimensions", weight.shape.size()));
-  return call.matrix("weight", weight, types);
+Type result_type(const Activations& x, std::optional<Type> asked) {
+  return asked.value_or(x.values.type == f16 ? f16 : bf16);
 }
 
-Weight read_weight(Call& call, const QuantizedView& weight) {
-  const Strided codes = read_matrix(call, weight.codes, std::array{e4m3});
-  const int64_t groups = pieces(codes.columns(), kScaleGroup);
-  const Shape by_block{pieces(codes.rows(), kScaleGroup), groups};
-  const bool is_by_row =
-      codes.rows() > 1 && std::ranges::equal(weight.scales.shape, Shape{codes.rows(), groups});
-  if (!is_by_row && !std::ranges::equal(weight.scales.shape, by_block)) {
-    call.expect_shape(
-        "weight_scales", weight.scales, by_block,
-        format("for blocks of 128 x 128, or ({}, {}) for 1 x 128", codes.rows(), groups));
+Strided read_floats(Call& call, const Activations& x, int64_t k) {
+  if (x.values.type.total_bits() == 8 || x.extra)
+    call.refuse("codes need their scales: give `x` as a pair");
+  const Strided floats = call.rows("x", x.values, kFloats);
+  call.expect_shape("x", x.values, with_columns(x.values, k), "to match the weight's K");
+  return floats;
+}
+
+Grouping read_grouping(Call& call, const TensorView& x, int64_t experts,
+                       const GroupedOptions& options) {
+  if (options.counts.has_value() == options.row_experts.has_value())
+    call.refuse("give either `counts` or `row_experts`");
+  const bool has_room = x.shape.size() == 3 && options.counts && x.shape[0] == experts;
+  if (x.shape.size() != 2 && !has_room) {
+    call.refuse(fmt::format("`x` must be M x K, or with `counts` {} x M x K, but has shape ({})",
+                            experts, fmt::join(x.shape, ", ")));
   }
-  return {codes, call.matrix("weight_scales", weight.scales, kScaleTypes),
-          is_by_row ? 1 : kScaleGroup};
-}
-
-/// `fill` is given the codes and the scales. The copy after it lets no later kernel start early.
-template <class Fill>
-PreparedWeight prepare(Call& call, std::string_view format, const Strided& like, int64_t scale_rows,
-                       Fill fill) {
-  call.choose("format", format, {"fp8_block"});
-  const Shape groups{pieces(like.rows(), scale_rows), pieces(like.columns(), kScaleGroup)};
-  PreparedWeight weight{std::string(format), call.output(e4m3, {like.rows(), like.columns()}),
-                        call.output(f32, groups)};
-  const Strided scales = call.workspace(f32, groups[0], groups[1]);
-  fill(as_matrix(weight.codes), scales);
-  call.copy(scales, as_matrix(weight.scales));
-  return weight;
-}
-
-/// Quantises `a` into rows that suit TMA, and scales of which each group's lie together.
-Multiplication quantized(Call& call, Multiplication work) {
-  const int64_t rows = work.a.rows();
-  const int64_t columns = work.a.columns();
-  const Strided codes = call.workspace(e4m3, rows, columns);
-  work.a_scales = call.workspace(f32, pieces(columns, kScaleGroup), round_up(rows, 4)).transposed();
-  work.a_scales.shape[0] = rows;
-  work.are_a_scales_padded = true;
-  quantize_into(call, Scheme(), work.least_amax, work.a, codes, work.a_scales);
-  work.a = codes;
-  return work;
+  Grouping grouping{experts,
+                    has_room ? x.shape[1] : pieces(x.shape[0], std::max<int64_t>(experts, 1))};
+  if (has_room) grouping.room = x.shape[1];
+  if (options.expected_rows) {
+    call.expect_within("expected_rows", *options.expected_rows, 0, kLongestSide);
+    grouping.expected_rows = *options.expected_rows;
+  }
+  if (options.counts) {
+    call.expect_shape("counts", *options.counts, {experts}, "one for each expert");
+    grouping.counts = call.rows("counts", *options.counts, kIndices);
+  } else {
+    call.expect_shape("row_experts", *options.row_experts, {x.shape[0]}, "one for each row");
+    grouping.row_experts = call.rows("row_experts", *options.row_experts, kIndices);
+  }
+  return grouping;
 }
 
 }  // namespace
 
-PreparedWeight prepare_weight(const TensorView& weight, std::string_view format,
-                              const LaunchOptions& launch, const Loc& loc) {
-  Call call("prepare_weight", weight, launch, loc, Call::Always);
-  if (weight.type == e4m3) call.refuse("a weight of codes needs its scales: give it as a pair");
-  const Strided floats = call.rows(read_matrix(call, weight, kFloats));
-  return prepare(
-      call, format, floats, kScaleGroup, [&](const Strided& codes, const Strided& scales) {
-        quantize_into(call, {.group_rows = kScaleGroup}, kWeightFloor, floats, codes, scales);
-      });
-}
-
-PreparedWeight prepare_weight(const QuantizedView& weight, std::string_view format,
-                              const LaunchOptions& launch, const Loc& loc) {
-  Call call("prepare_weight", weight.codes, launch, loc, Call::Always);
-  const Weight given = read_weight(call, weight);
-  return prepare(call, format, given.codes, given.scale_rows,
-                 [&](const Strided& codes, const Strided& scales) {
-                   given.codes.strides == codes.strides ? call.copy(given.codes, codes)
-                                                        : call.gather(given.codes, codes);
-                   call.gather(given.scales, scales);
-                 });
-}
-
-Array linear(const Activations& x, const QuantizedView& weight, bool is_prepared,
-             const LinearOptions& options, const LaunchOptions& launch, const Loc& loc) {
+Array linear(const Activations& x, const Weight& weight, const LinearOptions& options,
+             const LaunchOptions& launch, const Loc& loc) {
   Call call("linear", x.values, launch, loc);
-  const Weight w = read_weight(call, weight);
-  Multiplication work{.b = call.rows(w.codes), .b_scales = w.scales};
-  work.product = {.operand = e4m3,
-                  .is_b_settled = is_prepared && work.b.data == w.codes.data,
-                  .b_scale = w.scales.type,
-                  .b_scale_rows = w.scale_rows};
-  if (x.values.type == e4m3 && !x.scales)
-    call.refuse("codes need their scales: give `x` as a pair");
-  work.a =
-      x.scales ? call.rows("x", x.values, std::array{e4m3}) : call.rows("x", x.values, kFloats);
-  const int64_t k = w.codes.columns();
-  call.expect_shape("x", x.values, with_columns(x.values, k), "to match the weight's K");
+  if (!weight.scales)
+    call.refuse("`weight` must come from `prepare_weight`, or be codes and scales");
+  Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),
+                                                    x.values.type, options.x_format);
+  if (work.b.experts) call.refuse("`weight` must be N x K; experts are for `grouped_linear`");
+  const auto add_result = [&] {
+    return work.add_result(call, x.values, options.bias, options.activation,
+                           result_type(x, options.out));
+  };
   if (x.scales) {
-    call.expect_shape("x_scales", *x.scales, with_columns(x.values, pieces(k, kScaleGroup)),
-                      "one for each 128 of a row");
-    work.a_scales = call.matrix("x_scales", *x.scales, kScaleTypes);
-    work.product.a_scale = x.scales->type;
-  }
-  call.expect_not_negative("amax_floor", options.amax_floor);
-  work.least_amax = Scheme().least_amax(options.amax_floor);
-  Array out = work.add_result(call, x.values, options.bias, options.activation, options.out);
-
-  if (x.scales) {
-    work.run(call, out);
+    work.set_left(read_left_side(call, work, x, options.x_format));
+    Array out = add_result();
+    work.run(call, as_matrix(out));
     return out;
   }
+
+  const int64_t k = work.b.columns;
+  const Strided floats = work.a.values = read_floats(call, x, k);
+  const std::optional<Coding> coding =
+      coding_for(call, work, floats.type, options.x_format, options.amax_floor);
+  Array out = add_result();
   // A few rows are quantised sooner by every block than by a launch of their own.
-  const bool can_fuse =
-      work.suits_ring(call.machine()) && k % 16 == 0 && work.columns() <= kMostQuantisingColumns;
+  const bool can_fuse = work.product.is_scaled() && coding->format == Format::Fp8Block &&
+                        work.suits_ring(call.machine()) && k % 16 == 0 &&
+                        work.b.rows <= kMostQuantisingColumns;
   const int64_t fused = can_fuse ? kMostQuantisedRows : 0;
-  if (fused > 0 && (work.a.rows() <= fused || call.is_rehearsal())) {
+  if (fused > 0 && (floats.rows() <= fused || call.is_rehearsal())) {
     Multiplication at_once = work;
-    at_once.product.unquantised = work.a.type;
-    at_once.run(call, out, 1, fused);
+    at_once.product.unquantised = floats.type;
+    at_once.least_amax = coding->request(k)->least_amax;
+    at_once.run(call, as_matrix(out), 1, fused);
   }
-  if (work.a.rows() > fused || call.is_rehearsal()) quantized(call, work).run(call, out, fused + 1);
+  if (floats.rows() > fused || call.is_rehearsal()) {
+    work.set_left(left_side(call, work.product, floats, coding));
+    work.run(call, as_matrix(out), fused + 1);
+  }
   return out;
 }
 
-Array linear(const Activations& x, const PreparedWeight& weight, const LinearOptions& options,
-             const LaunchOptions& launch, const Loc& loc) {
-  Checker("linear", loc).choose("weight.format", weight.format, {"fp8_block"});
-  return linear(x, {weight.codes, weight.scales}, true, options, launch, loc);
-}
-
-Array linear(const Activations& x, const QuantizedView& weight, const LinearOptions& options,
-             const LaunchOptions& launch, const Loc& loc) {
-  return linear(x, weight, false, options, launch, loc);
+Array grouped_linear(const Activations& x, const Weight& weight, const GroupedOptions& options,
+                     const LaunchOptions& launch, const Loc& loc) {
+  Call call("grouped_linear", x.values, launch, loc);
+  Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),
+                                                    x.values.type, options.x_format);
+  if (!work.b.experts) call.refuse("`weight` must be E x N x K");
+  work.grouping = read_grouping(call, x.values, *work.b.experts, options);
+  if (x.scales) {
+    work.set_left(read_left_side(call, work, x, options.x_format));
+  } else {
+    const Strided floats = read_floats(call, x, work.b.columns);
+    const std::optional<Coding> coding =
+        coding_for(call, work, floats.type, options.x_format, options.amax_floor);
+    work.set_left(left_side(call, work.product, floats, coding));
+  }
+  Array out = work.add_result(call, x.values, {}, "", result_type(x, options.out));
+  work.run(call, as_matrix(out));
+  return out;
 }
 
 }  // namespace tilewright::ops

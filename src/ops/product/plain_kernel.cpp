@@ -13,30 +13,36 @@ Expr holder_in_squares(const std::vector<Expr>& index, const Expr& /*replica*/) 
 
 }  // namespace
 
+int PlainRecipe::rows() const {
+  return (has_few_rows ? 16 : 128) / (product.operand == f32 ? 2 : 1);
+}
+
 Kernel PlainRecipe::build() const {
   KernelBuilder kernel("product");
   const Operands o(kernel, product);
   // The tensor cores would cut these to 11 bits.
   const bool is_exact = product.operand == f32;
-  const int rows = (has_few_rows ? 16 : 128) / (is_exact ? 2 : 1);
+  const int rows = this->rows();
   const int columns = has_few_rows ? 64 : 128;
-  const int depth = product.is_scaled() ? kScaleGroup : (has_few_rows ? 64 : 32);
+  const int depth = product.operand.bits == 8 ? kScaleGroup : (has_few_rows ? 64 : 32);
 
-  const Expr across = ceil_div(o.n, columns);
-  for (const Expr& block : grid({ceil_div(o.m, rows) * across}, {.threads = kThreads})) {
-    const Expr top = let("top", trunc_div(block, across) * rows);
-    const Expr left = let("left", trunc_mod(block, across) * columns);
+  const auto multiply = [&](const Corner& corner) {
     const Tile a = shared("a_tile", product.operand, {rows, depth});
     const Tile b = product.transpose_b ? shared("b_tile", product.operand, {columns, depth})
                                        : shared("b_tile", product.operand, {depth, columns});
-    const Tile total = fragment("total", f32, {rows, columns});
+    const Tile total = fragment("total", product.sum(), {rows, columns});
     if (is_exact && !has_few_rows) place_elements(total, holder_in_squares);
     clear(total);
 
     for (const Expr& step :
-         pipelined(ceil_div(o.k, depth), {.stages = product.is_scaled() ? 3 : 4})) {
-      copy(o.a.at(top, step * depth), a);
-      copy(product.transpose_b ? o.b.at(left, step * depth) : o.b.at(step * depth, left), b);
+         pipelined(ceil_div(o.k, depth), {.stages = depth == kScaleGroup ? 3 : 4})) {
+      copy(o.a.at(corner.top, step * depth), a);
+      if (product.woven) {
+        for (auto [j, d] : parallel(columns, depth))
+          b(j, d) = o.widened(corner, j, step * depth + d);
+      } else {
+        copy(o.b_at(corner, 0, step * depth), b);
+      }
       if (is_exact) {
         for (const Expr& d : unrolled(depth)) {
           for (auto [i, j] : parallel(rows, columns))
@@ -46,17 +52,20 @@ Kernel PlainRecipe::build() const {
         const Tile part = fragment("part", f32, {rows, columns});
         gemm(a, b, part, {.transpose_b = true, .clear = true});
         for (auto [i, j] : parallel(rows, columns)) {
-          const Expr column = left + j / product.b_scale_rows * product.b_scale_rows;
-          total(i, j) +=
-              cast(f32, o.a_scale(top + i, step)) * cast(f32, o.b_scale(column, step)) * part(i, j);
+          const Expr column = j / product.b_scale_rows * product.b_scale_rows;
+          total(i, j) += cast(f32, o.a_scale(corner, i, step)) *
+                         cast(f32, o.b_scale(corner, column, step)) * part(i, j);
         }
       } else {
         gemm(a, b, total, {.transpose_b = product.transpose_b});
       }
     }
     for (auto [i, j] : parallel(rows, columns))
-      o.out(top + i, left + j) = o.finish(total(i, j), top + i, left + j);
-  }
+      o.store(o.finish(total(i, j), corner, i, j), corner, i, j);
+  };
+  const Expr across = ceil_div(o.n, columns);
+  for (const Expr& block : grid({o.blocks_down(rows) * across}, {.threads = kThreads}))
+    o.for_own_tiles(trunc_div(block, across), rows, trunc_mod(block, across) * columns, multiply);
   return kernel.finish();
 }
 

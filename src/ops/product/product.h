@@ -1,14 +1,10 @@
-// The product that `matmul` and `linear` share: out = activation(a * b + bias).
+// The product that `matmul`, `linear` and the experts share: out = activation(a * b + bias).
 #pragma once
 
+#include "ops/formats/woven.h"
 #include "ops/parameters.h"
 
 namespace tilewright::ops {
-
-/// The depth, and the rows of a weight, that share a scale.
-inline constexpr int kScaleGroup = 128;
-/// The least that the largest magnitude in a block of a weight counts as.
-inline constexpr double kWeightFloor = 1e-4;
 
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 
@@ -27,25 +23,59 @@ struct Product {
   int b_scale_rows = kScaleGroup;
   /// If there is one, `a` has this type and no scales, and the kernel quantises it.
   std::optional<Type> unquantised;
+  /// If there is one, `b` is its words, and the kernel widens them.
+  std::optional<Woven> woven;
+  /// Whether a whole sum is multiplied by a number for its row, and by one for its column.
+  bool has_row_factors = false, has_column_factors = false;
+  /// Whether `b` has a matrix for each expert, and a list says which rows get which.
+  bool is_grouped = false;
 
   bool is_scaled() const { return operand == e4m3; }
+  Type sum() const { return operand.is_integer() ? i32 : f32; }
   bool operator==(const Product&) const = default;
+};
+
+/// Where a tile of the output starts. The rows from `bottom` on are another's, or do not exist.
+struct Corner {
+  Expr top, left, bottom, expert;
 };
 
 /// The parameters with which every kernel of a product starts.
 struct Operands {
   Operands(KernelBuilder& kernel, const Product& product);
 
-  /// What is to be stored at a place whose products add up to `sum`.
-  Expr finish(const Expr& sum, const Expr& row, const Expr& column) const;
+  /// How many tiles of so many rows there are down the output, and where one of them starts.
+  Expr tiles_down(const Expr& rows) const;
+  Corner corner(const Expr& down, const Expr& rows, const Expr& left) const;
+  /// A grid needs so many blocks down, each of which then does `action` for its tiles.
+  Expr blocks_down(const Expr& rows) const;
+  void for_own_tiles(const Expr& block, const Expr& rows, const Expr& left,
+                     const std::function<void(const Corner&)>& action) const;
+
+  // Rows and columns count from the corner.
+
+  /// Where a tile of `b` starts.
+  Part b_at(const Corner& corner, const Expr& column, const Expr& k) const;
+  /// An element of a woven `b`.
+  Expr widened(const Corner& corner, const Expr& column, const Expr& k) const;
   // Past the edges, these give some other scale.
-  Expr a_scale(const Expr& row, const Expr& group) const;
-  Expr b_scale(const Expr& column, const Expr& group) const;
+  Expr a_scale(const Corner& corner, const Expr& row, const Expr& group) const;
+  Expr b_scale(const Corner& corner, const Expr& column, const Expr& group) const;
+
+  /// What is to be stored at a place whose products add up to `sum`.
+  Expr finish(const Expr& sum, const Corner& corner, const Expr& row, const Expr& column) const;
+  /// Unless the place is not the tile's own.
+  void store(const Expr& result, const Corner& corner, const Expr& row, const Expr& column) const;
 
   Product product;
   Expr m, n, k;
   Tensor a, b, out, bias;
   Scales a_scales, b_scales;
+  Tensor group_scales, group_zeros;  ///< Of a woven `b`: by expert, group and column.
+  Tensor row_factors, column_factors;
+  Expr row_step;  ///< From one row's factor to the next: 0 if they share one.
+  Tensor tiles;
+  Expr usual_tiles;
 };
 
 /// Runs on every target, for any sizes and alignment.
@@ -53,6 +83,7 @@ struct PlainRecipe {
   Product product;
   bool has_few_rows;
 
+  int rows() const;
   Kernel build() const;
   bool operator==(const PlainRecipe&) const = default;
 };

@@ -9,10 +9,6 @@
 
 namespace tilewright::ops {
 
-struct Corner {
-  Expr top, left;
-};
-
 /// A turn that a thread counts as a slot and a lap, so that the ring's calls need no division.
 class Turn {
  public:
@@ -22,6 +18,11 @@ class Turn {
     const Expr slot = let("slot", slot_);
     assume(slot >= 0 && slot < stages_);
     return let("lap", lap_) * stages_ + slot;
+  }
+  Expr previous_slot() const {
+    const Expr slot = let("previous", select(slot_ == 0, stages_ - 1, slot_ - 1));
+    assume(slot >= 0 && slot < stages_);
+    return slot;
   }
   void advance() const {
     lap_ += cast(i32, slot_ == stages_ - 1);
@@ -35,20 +36,26 @@ class Turn {
 
 struct RingBlock : RingRecipe {
   RingBlock(const RingRecipe& recipe, const Operands& operands, const Tensor& scales_by_group,
-            const std::array<Expr, 2>& block, const Expr& blocks);
+            const std::array<Expr, 2>& block, const Expr& clusters);
 
   Corner corner(const Expr& round) const;
   Expr turn(const Expr& round, const Expr& step) const { return round * steps + step; }
   /// One lane commits for its warp.
   void commit(const Expr& turn) const;
+  /// In every block that loads into this one.
+  void release(const Expr& turn) const;
+  /// The ranks of the blocks with this one's rows, and with its columns, if there are others.
+  Expr sharers_of_a() const;
+  Expr sharers_of_b() const;
 
   const Operands& o;
   std::array<Expr, 2> index;  ///< Of the cluster.
-  Expr blocks, rank;
-  Expr down, across;  ///< Tiles.
+  Expr clusters, rank;
+  std::array<Expr, 2> places;  ///< For a cluster in the output, down and across.
   Expr rounds, first_step, steps;
   Tensor scales_by_group;  ///< Of `a`.
   Tile a_tiles, b_tiles, a_scales, b_scales;
+  Tile group_scales, group_zeros;  ///< Of a woven `b`.
   Ring ring;
 };
 

@@ -25,7 +25,7 @@ class Consumer {
         next_(block.stages()) {
     int first = 0;
     for (const int width : block.chunks()) {
-      chunks_.push_back({first, width, accumulator("total", f32, width)});
+      chunks_.push_back({first, width, accumulator("total", block.product.sum(), width)});
       first += width;
     }
     // Scaled sums wait for their store where they are. Others make room for the next tile's.
@@ -38,7 +38,11 @@ class Consumer {
 
   void run() const {
     for (const Expr& round : serial(block_.rounds)) {
-      block_.product.is_scaled() ? add_scaled_products(round) : add_products(round);
+      if (block_.product.woven) {
+        add_widened_products();
+      } else {
+        block_.product.is_scaled() ? add_scaled_products(round) : add_products(round);
+      }
       if (tiling_.split > 1) {
         add_up_cluster(block_.corner(round));
       } else if (!defers()) {
@@ -46,14 +50,19 @@ class Consumer {
       }
     }
     if (!defers()) return;
-    const Corner last = block_.corner(block_.rounds - 1);
-    for (const Chunk& chunk : chunks_) store(chunk, last);
+    for (Taken _ : when(!block_.product.is_grouped || block_.rounds > 0)) {
+      const Corner last = block_.corner(block_.rounds - 1);
+      for (const Chunk& chunk : chunks_) store(chunk, last);
+    }
   }
 
  private:
   /// Whether a tile is stored while the tensor cores work on the next.
   bool defers() const {
-    return tiling_.is_persistent() && (block_.product.is_scaled() || block_.product.out.bits == 16);
+    const int packed = tiling_.columns / 4 + (block_.product.is_grouped ? 16 : 0);
+    const bool can_pack = block_.product.out.bits == 16 &&
+                          block_.registers_needed() + packed <= block_.registers_available();
+    return tiling_.is_persistent() && !tiling_.widens && (block_.product.is_scaled() || can_pack);
   }
 
   // An accumulator is the transpose of its chunk if the operands are swapped.
@@ -89,18 +98,57 @@ class Consumer {
     const Chunk& chunk = chunks_[0];
     const Corner previous = block_.corner(round - 1);
     for (const Expr& step : serial(block_.steps)) {
-      const Expr turn = next_.now();
-      start_gemm(chunk, ring_.wait(turn), chunk.total, step == 0);
+      const Expr spent = next_.previous_slot();
+      start_gemm(chunk, ring_.wait(next_.now()), chunk.total, step == 0);
       next_.advance();
       if (defers()) {
         for (Taken _ : when(step == 0 && round > 0)) store(chunk, previous);
       }
       wait_for_gemms(1);
-      for (Taken _ : when(step > 0)) ring_.release(turn - 1);
+      for (Taken _ : when(step > 0)) block_.release(spent);
     }
     wait_for_gemms(0);
-    ring_.release(next_.now() - 1);
+    block_.release(next_.previous_slot());
     if (packed_) finish(chunk, block_.corner(round), *packed_);
+  }
+
+  void widen(const Expr& slot, int start, const Tile& into) const {
+    const Woven& woven = *block_.product.woven;
+    const int lanes = woven.lanes();
+    for (auto [i, j] : parallel(tiling_.columns, block_.piece() / lanes)) {
+      const Expr k = start + j * lanes;
+      const Expr group = k / std::max(woven.group, 1);
+      const Woven::Source source{block_.b_tiles(slot, i, woven.word_of(k)),
+                                 block_.group_scales(slot, group, i),
+                                 block_.group_zeros(slot, group, i)};
+      const Expr values = let("values", woven.widen(into.type(), source, k));
+      for (int lane = 0; lane < lanes; ++lane) into(i, j * lanes + lane) = lane_of(values, lane);
+    }
+  }
+
+  /// One piece of `b` is widened in registers while the one before it is multiplied.
+  void add_widened_products() const {
+    const int piece = block_.piece();
+    const auto registers = [&] {
+      return fragment("widened", block_.product.operand, {tiling_.columns, piece});
+    };
+    const std::array widened{registers(), registers()};
+    for (const Expr& step : serial(block_.steps)) {
+      const Expr spent = next_.previous_slot();
+      const Expr slot = ring_.wait(next_.now());
+      next_.advance();
+      for (int start = 0; start < block_.depth(); start += piece) {
+        const Tile& b = widened[start / piece % 2];
+        widen(slot, start, b);
+        gemm(b, block_.a_tiles.at(slot, all, Slice{start, start + piece}), chunks_[0].total,
+             {.transpose_b = true, .clear = start == 0 && step == 0, .async = true});
+        // After the wait, this branch would make ptxas serialise the gemms (C7513).
+        for (Taken _ : when(start == piece && step > 0)) block_.release(spent);
+        wait_for_gemms(1);
+      }
+    }
+    wait_for_gemms(0);
+    block_.release(next_.previous_slot());
   }
 
   Factors factors() const {
@@ -149,7 +197,7 @@ class Consumer {
     }
     for (const auto& [turn, part, own] : started) {
       wait_for_gemms(--count);
-      ring_.release(turn);
+      block_.release(turn);
       promote(0, part, own, false);
     }
   }
@@ -187,44 +235,57 @@ class Consumer {
       const Expr goes_on = step + 1 < block_.steps || round + 1 < block_.rounds;
       for (Taken _ : when(is_last && tiling_.is_persistent() && goes_on)) look_ahead(next_.now());
       wait_for_gemms(0);
-      if (is_last) ring_.release(turn);
+      if (is_last) block_.release(turn);
       promote(c, part, own, previous.has_value());
     }
   }
 
   void finish(const Chunk& chunk, const Corner& corner, const Tile& into) const {
     for_each(chunk.total, [&](auto i, auto j, auto row, auto column) {
-      into(i, j) =
-          o_.finish(chunk.total(i, j), corner.top + row, corner.left + chunk.first + column);
+      into(i, j) = o_.finish(chunk.total(i, j), corner, row, chunk.first + column);
     });
   }
 
   void store(const Chunk& chunk, const Corner& corner) const {
-    if (!packed_) finish(chunk, corner, chunk.total);
-    const Tile& results = packed_.value_or(chunk.total);
+    if (tiling_.widens) {  // Its tile has no room for all the rows' factors at once.
+      return for_each(chunk.total, [&](auto i, auto j, auto row, auto column) {
+        for (Taken _ : when(corner.top + row < corner.bottom))
+          o_.store(o_.finish(chunk.total(i, j), corner, row, column), corner, row, column);
+      });
+    }
+    const bool fits_sums = block_.product.sum().is_float() == block_.product.out.is_float();
+    const Tile results = packed_     ? *packed_
+                         : fits_sums ? chunk.total
+                                     : accumulator("results", block_.product.out, chunk.width);
+    if (!packed_) finish(chunk, corner, results);
+    const auto by_threads = [&] {
+      for_each(results, [&](auto i, auto j, auto row, auto column) {
+        for (Taken _ : when(row < tiling_.rows))
+          o_.store(results(i, j), corner, row, chunk.first + column);
+      });
+    };
+    if (tiling_.is_swapped()) return by_threads();
     // A small result that stayed in L2 would be written back while the next kernel waits to store.
     const TmaOptions options{tiling_.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
-    if (!tiling_.is_swapped())
-      return start_store(results, o_.out.at(corner.top, corner.left + chunk.first), options);
-    for_each(results, [&](auto i, auto j, auto row, auto column) {
-      for (Taken _ : when(row < tiling_.rows))
-        o_.out(corner.top + row, corner.left + column) = results(i, j);
-    });
+    for (Taken _ : when(!block_.product.is_grouped || corner.bottom - corner.top == tiling_.rows))
+      start_store(results, o_.out.at(corner.top, corner.left + chunk.first), options);
+    for (Taken _ : otherwise()) by_threads();
   }
 
   /// Each block is sent everyone's sums of some columns, and adds them in the order of the ranks.
   void add_up_cluster(const Corner& corner) const {
     const int share = tiling_.share();
     const int rows = block_.a_rows();
-    const Tile inbox = tiling_.is_swapped() ? shared("inbox", f32, {tiling_.split, share, rows})
-                                            : shared("inbox", f32, {tiling_.split, rows, share});
+    const Type type = block_.product.sum();
+    const Tile inbox = tiling_.is_swapped() ? shared("inbox", type, {tiling_.split, share, rows})
+                                            : shared("inbox", type, {tiling_.split, rows, share});
     const auto letter = [&](const Expr& sender, const Expr& row, const Expr& column) {
       return tiling_.is_swapped() ? inbox(sender, column, row) : inbox(sender, row, column);
     };
     const Tile delivered = barriers("delivered", 1, 1);
     const Expr own = min(tiling_.columns - block_.rank * share, share);
     for (Taken _ : when(thread_index() == 0))
-      arrive_expecting(delivered(0), own * (rows * tiling_.split * f32.bytes()));
+      arrive_expecting(delivered(0), own * (rows * tiling_.split * type.bytes()));
 
     for (const Chunk& chunk : chunks_) {
       const Tile& sums = chunk.total;
@@ -240,9 +301,9 @@ class Consumer {
     for (auto [row, j] : parallel(tiling_.rows, share)) {
       Expr sum = letter(0, row, j);
       for (int sender = 1; sender < tiling_.split; ++sender) sum = sum + letter(sender, row, j);
-      const Expr column = corner.left + block_.rank * share + j;
+      const Expr column = block_.rank * share + j;
       for (Taken _ : when(j < own && corner.top + row < o_.m))
-        o_.out(corner.top + row, column) = o_.finish(sum, corner.top + row, column);
+        o_.store(o_.finish(sum, corner, row, column), corner, row, column);
     }
   }
 

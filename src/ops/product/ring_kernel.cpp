@@ -9,15 +9,29 @@ namespace {
 constexpr int kBandRows = 2048;
 
 Tile allocate_b(const RingRecipe& r) {
+  if (const std::optional<Woven>& woven = r.product.woven)
+    return shared("b_tiles", u32, {r.stages(), r.tiling.columns, r.depth() / woven->per_word()});
   if (r.product.transpose_b)
     return shared("b_tiles", r.product.operand, {r.stages(), r.tiling.columns, r.depth()});
   return shared("b_tiles", r.product.operand, {r.stages(), r.depth(), r.tiling.columns});
 }
 
+/// TMA's tiles start on 128 bytes, which one group of 64 columns might not fill.
+Tile allocate_groups(const RingRecipe& r, const std::string& name, const Tensor& from) {
+  return shared(name, from.type(), {r.stages(), std::max(r.groups(), 2), r.tiling.columns});
+}
+
+/// `later` is how many places there are after the cluster's first. An expert's may not exist.
+Expr count_rounds(const RingRecipe& r, const Expr& later, const Expr& clusters) {
+  if (r.product.is_grouped) return let("rounds", trunc_div(later + clusters, clusters));
+  return r.has_rounds() ? let("rounds", trunc_div(later, clusters) + 1) : 1;
+}
+
 /// While the previous kernel ends, idle threads ask for what will be needed first.
 void warm_up(const RingBlock& block) {
   const Operands& o = block.o;
-  const auto [top, left] = block.corner(0);
+  if (block.product.woven) return;
+  const Expr left = block.corner(0).left;
   const Expr start = block.first_step * block.depth();
   if (!block.product.is_b_settled) {
     const Slice columns{left, left + block.tiling.columns};
@@ -36,47 +50,66 @@ void warm_up(const RingBlock& block) {
 
 RingBlock::RingBlock(const RingRecipe& recipe, const Operands& operands,
                      const Tensor& scales_by_group, const std::array<Expr, 2>& block,
-                     const Expr& blocks)
+                     const Expr& clusters)
     : RingRecipe(recipe),
       o(operands),
-      index{block[0] / tiling.split, block[1]},
-      blocks(blocks),
-      rank(block[0] % tiling.split),
-      down(ceil_div(o.m, tiling.rows)),
-      across(ceil_div(o.n, tiling.columns)),
-      rounds(tiling.is_persistent()
-                 ? let("rounds", trunc_div(down * across - 1 - index[0], blocks) + 1)
-                 : 1),
+      index{block[0] / tiling.cluster(), block[1]},
+      clusters(clusters),
+      rank(block[0] % tiling.cluster()),
+      places{o.tiles_down(tiling.rows * tiling.tall), tiling.clusters(o.m, o.n)[1]},
+      rounds(count_rounds(*this, places[0] * places[1] - 1 - index[0], clusters)),
       first_step(tiling.split == 1
                      ? 0
                      : computed_once("first_step", ceil_div(o.k, depth()) * rank / tiling.split)),
-      steps(
-          computed_once("steps", ceil_div(o.k, depth()) * (rank + 1) / tiling.split - first_step)),
+      steps(computed_once(
+          "steps", ceil_div(o.k, depth()) * (rank % tiling.split + 1) / tiling.split - first_step)),
       scales_by_group(scales_by_group),
       a_tiles(shared("a_tiles", product.operand, {stages(), a_rows(), depth()})),
       b_tiles(allocate_b(recipe)),
       a_scales(shared("a_factors", f32, {stages(), a_rows()})),
       b_scales(shared("b_factors", f32, {stages(), tiling.columns / scale_span()})),
-      ring(stages(), 2, tiling.consumers()) {
-  assume(rounds > 0 && steps > 0);
+      group_scales(allocate_groups(recipe, "scales_of_groups", o.group_scales)),
+      group_zeros(allocate_groups(recipe, "zeros_of_groups", o.group_zeros)),
+      ring(stages(), 2, tiling.consumers() * tiling.neighbours()) {
+  assume((product.is_grouped || rounds > 0) && steps > 0);
   if (product.unquantised) assume(o.k % 16 == 0);
 }
 
 Corner RingBlock::corner(const Expr& round) const {
-  if (!tiling.is_persistent()) return {index[0] * tiling.rows, index[1] * tiling.columns};
-  const Expr tile = round * blocks + index[0];
-  const int band = kBandRows / tiling.rows;
-  const Expr above = let("above", trunc_div(tile, across * band) * band);
-  const Expr within = let("within", tile - above * across);
+  const auto of_cluster = [&](const Expr& row, const Expr& column) {
+    return o.corner(row * tiling.tall + rank % tiling.tall, tiling.rows,
+                    (column * tiling.wide + rank / tiling.tall % tiling.wide) * tiling.columns);
+  };
+  if (!has_rounds()) return of_cluster(index[0], index[1]);
+  const auto& [down, across] = places;
+  const Expr place = round * clusters + index[0];
+  const int band = kBandRows / (tiling.rows * tiling.tall);
+  const Expr above = let("above", trunc_div(place, across * band) * band);
+  const Expr within = let("within", place - above * across);
   const Expr height = min(down - above, band);
   const Expr column = let("column", trunc_div(within, height));
-  return {let("top", max(above + within - column * height, 0) * tiling.rows),
-          let("left", max(column, 0) * tiling.columns)};
+  return of_cluster(max(above + within - column * height, 0), max(column, 0));
 }
 
 void RingBlock::commit(const Expr& turn) const {
   sync_warp();
   for (Taken _ : when(thread_index() % kWarpSize == 0)) ring.commit(turn);
+}
+
+void RingBlock::release(const Expr& turn) const {
+  tiling.neighbours() == 1 ? ring.release(turn) : ring.release_in_cluster(turn);
+}
+
+Expr RingBlock::sharers_of_a() const {
+  if (tiling.wide == 1) return {};
+  int first_row = 0;
+  for (int column = 0; column < tiling.wide; ++column) first_row |= 1 << (column * tiling.tall);
+  return Expr(first_row) << (rank % tiling.tall);
+}
+
+Expr RingBlock::sharers_of_b() const {
+  if (tiling.tall == 1) return {};
+  return Expr((1 << tiling.tall) - 1) << (rank / tiling.tall * tiling.tall);
 }
 
 Kernel RingRecipe::build() const {
@@ -86,7 +119,7 @@ Kernel RingRecipe::build() const {
   const Tensor scales_by_group =
       declare_rows(kernel, "scales_by_group", f32, kernel.dynamic("groups"), operands.m);
   const Expr least_amax = kernel.scalar("least_amax", f32);
-  const Expr blocks = kernel.scalar("blocks", i32);
+  const Expr clusters = kernel.scalar("clusters", i32);
   const Expr lead = kernel.scalar("lead", i32);
   const int consumers = tiling.consumers();
   const int entry = Gpu::registers(threads() * tiling.residents);
@@ -94,12 +127,12 @@ Kernel RingRecipe::build() const {
       registers_needed() + 32 + (pairs_steps() ? a_rows() * tiling.columns / consumers : 0);
   const bool moves_registers = wanted > entry && registers_available() > entry;
 
-  const GridOptions options{threads(), {tiling.split, 1, 1}, tiling.residents};
-  const bool persists = tiling.is_persistent();
-  const Expr down = persists ? blocks : ceil_div(operands.m, tiling.rows) * tiling.split;
-  for (const auto& index :
-       grid({down, persists ? 1 : ceil_div(operands.n, tiling.columns)}, options)) {
-    const RingBlock block(*this, operands, scales_by_group, index, blocks);
+  const GridOptions options{threads(), {tiling.cluster(), 1, 1}, tiling.residents};
+  const auto [down, across] =
+      has_rounds() ? std::array<Expr, 2>{clusters, 1} : tiling.clusters(operands.m, operands.n);
+  for (const auto& index : grid({down * tiling.cluster(), across}, options)) {
+    if (product.is_grouped) wait_for_previous_launch();  // It lists the tiles.
+    const RingBlock block(*this, operands, scales_by_group, index, clusters);
     for (Taken _ :
          role({consumers, threads() - consumers, moves_registers ? producer_registers() : 0})) {
       for (Taken _ : role({consumers, kWarpSize})) produce(block, lead);
@@ -110,10 +143,11 @@ Kernel RingRecipe::build() const {
       }
     }
     for (Taken _ : role({0, consumers, moves_registers ? registers_available() : 0})) {
-      if (!tiling.is_persistent()) warm_up(block);
+      if (!has_rounds()) warm_up(block);
       wait_for_previous_launch();
       consume(block);
     }
+    if (tiling.neighbours() > 1) sync_cluster();  // Others may still be releasing slots here.
   }
   return kernel.finish();
 }

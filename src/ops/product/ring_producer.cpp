@@ -7,8 +7,9 @@ namespace tilewright::ops {
 namespace {
 
 /// TMA is slow to fill rows that do not exist, so the last tile gets only the quarters that do.
-void load_a(const RingBlock& block, const Expr& top, const Expr& group, const Expr& slot,
+void load_a(const RingBlock& block, const Corner& corner, const Expr& group, const Expr& slot,
             const Element& barrier) {
+  const Expr& top = corner.top;
   if (block.loads_a_scales)
     start_load(block.scales_by_group.at(group, top), block.a_scales.at(slot, all), barrier);
   const Expr start = group * block.depth();
@@ -16,14 +17,26 @@ void load_a(const RingBlock& block, const Expr& top, const Expr& group, const Ex
   const int piece = rows % 32 == 0 ? rows / 4 : rows;
   const auto load = [&](const Expr& first, int count) {
     start_load(block.o.a.at(top + first, start),
-               block.a_tiles.at(slot, Slice{first, first + count}, all), barrier);
+               block.a_tiles.at(slot, Slice{first, first + count}, all), barrier,
+               {.ranks = block.sharers_of_a()});
   };
-  for (Taken _ : when(piece == rows || block.o.m - top > rows - piece)) load(0, rows);
+  for (Taken _ : when(piece == rows || corner.bottom - top > rows - piece)) load(0, rows);
   for (Taken _ : otherwise()) {
     for (int first = 0; first + piece < rows; first += piece) {
-      for (Taken _ : when(top + first < block.o.m)) load(first, piece);
+      for (Taken _ : when(top + first < corner.bottom)) load(first, piece);
     }
   }
+}
+
+void load_groups(const RingBlock& block, const Corner& corner, const Expr& start, const Expr& slot,
+                 const Element& barrier) {
+  const Woven& woven = *block.product.woven;
+  const auto load = [&](const Tensor& from, const Tile& to) {
+    start_load(from.at(corner.expert, start / woven.group, corner.left),
+               to.at(slot, Slice{0, block.groups()}, all), barrier);
+  };
+  load(block.o.group_scales, block.group_scales);
+  if (woven.has_zeros()) load(block.o.group_zeros, block.group_zeros);
 }
 
 /// How many steps a feeder takes at once, if it holds `count` values of each.
@@ -55,11 +68,11 @@ class Feeder {
   void fetch(int place, const Corner& corner, const Expr& group) const {
     const Operands& o = block_.o;
     for (int i = 0; i < b_count_; ++i)
-      b_(place, i) = o.b_scale(
-          corner.left + min(entry(i) * block_.scale_span(), block_.tiling.columns - 1), group);
+      b_(place, i) =
+          o.b_scale(corner, min(entry(i) * block_.scale_span(), block_.tiling.columns - 1), group);
     for (int i = 0; i < a_count_; i += is_quantising_ ? kRun : 1) {
       if (!is_quantising_) {
-        a_(place, i) = o.a_scale(corner.top + entry(i), group);
+        a_(place, i) = o.a_scale(corner, entry(i), group);
         continue;
       }
       for (const Expr& j : vectorized(kRun))
@@ -123,18 +136,21 @@ class Feeder {
 
 void produce(const RingBlock& block, const Expr& lead) {
   const Expr trigger = max(block.steps - 1 - lead, 0);
-  // With one row of tiles, no other block reads the same weights.
-  const TmaOptions options{block.tiling.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
+  // Few rows of tiles use the weights at one time, and never again.
+  const Tiling& t = block.tiling;
+  const bool streams = !t.is_persistent() && (t.is_swapped() || block.product.is_scaled());
+  const TmaOptions options{streams ? TmaOptions::First : TmaOptions::Normal, block.sharers_of_b()};
   const Turn next(block.stages());
   for (const Expr& round : serial(block.rounds)) {
-    const Expr left = block.corner(round).left;
+    const Corner corner = block.corner(round);
     if (!block.product.is_b_settled) wait_for_previous_launch();
     for (const Expr& step : serial(block.steps)) {
       const Expr start = (block.first_step + step) * block.depth();
       const Expr turn = next.now();
-      start_load(block.product.transpose_b ? block.o.b.at(left, start) : block.o.b.at(start, left),
-                 block.b_tiles.at(block.ring.acquire(turn), all, all), block.ring.barrier(turn),
-                 options);
+      const Expr slot = block.ring.acquire(turn);
+      start_load(block.o.b_at(corner, 0, start), block.b_tiles.at(slot, all, all),
+                 block.ring.barrier(turn), options);
+      if (block.groups() > 0) load_groups(block, corner, start, slot, block.ring.barrier(turn));
       block.commit(turn);
       for (Taken _ : when(step == trigger)) allow_next_launch();
       next.advance();
@@ -163,7 +179,7 @@ void feed(const RingBlock& block, const Expr& least_amax) {
       }
       if (!block.product.unquantised) {
         for_each_step([&](int, const Expr& step, const Expr& turn) {
-          load_a(block, corner.top, block.first_step + step, block.ring.acquire(turn),
+          load_a(block, corner, block.first_step + step, block.ring.acquire(turn),
                  block.ring.barrier(turn));
         });
       }

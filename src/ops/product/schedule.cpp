@@ -16,8 +16,6 @@ constexpr int64_t kRowStep = 64;
 constexpr int64_t kMostTellingRows = 16384;
 constexpr int64_t kMostGridColumns = 65535;
 constexpr int kUsualLead = 4;
-/// It suits any product whose rows are already quantised.
-constexpr Tiling kFallback{128, 128};
 
 thread_local std::optional<Schedule> forced;
 
@@ -25,6 +23,12 @@ thread_local std::optional<Schedule> forced;
 int64_t telling(int64_t rows) {
   const auto* few = std::ranges::lower_bound(kFewRows, rows);
   return few != kFewRows.end() ? *few : std::min(round_up(rows, kRowStep), kMostTellingRows);
+}
+
+/// Any tiling, in the form that the product needs.
+Tiling adapted(Tiling t, const Product& product) {
+  t.widens = product.woven.has_value();
+  return t;
 }
 
 /// Those that can be the fastest for so many rows, as measurements of a wider range show.
@@ -38,6 +42,14 @@ std::vector<Tiling> candidates(const Product& product, int64_t m) {
       }
     }
   };
+  if (product.woven) {
+    if (m <= 96) add(static_cast<int>(std::max<int64_t>(m, 8)), {64, 128}, {1, 2, 4, 8}, {1, 2});
+    for (const int rows : {64, 128, 192, 256}) {
+      if (m > 64 && rows < m + 64) add(rows, {64, 128}, {1, 2, 4}, {1});
+    }
+    for (Tiling& t : found) t.widens = true;
+    return found;
+  }
   if (m < 64) {
     const int rows = static_cast<int>(product.unquantised ? m : std::max<int64_t>(m, 8));
     // Each block quantises all the rows, so more of them call for fewer blocks.
@@ -54,24 +66,39 @@ std::vector<Tiling> candidates(const Product& product, int64_t m) {
     add(128, {48, 64, 96, 128, 160, 192, 224, 256}, {1}, {residents});
     add(128, {64, 128, 192}, {2, 3, 4, 8}, {residents});
   }
+  if (product.is_scaled() || m <= 128) return found;
+  add(64, {80}, {1}, {1});
+  add(128, {80, 112, 144, 176, 208, 240}, {1}, {1});
+  add(192, {64, 80, 96, 112, 128, 144, 160, 176, 192}, {1}, {1});
+  for (const Tiling& t : std::vector(found)) {
+    if (t.split > 1 || t.residents > 1) continue;
+    for (const auto& [tall, wide] : {std::pair{2, 1}, {1, 2}, {2, 2}})
+      found.push_back({t.rows, t.columns, 1, 1, tall, wide});
+  }
   return found;
+}
+
+/// A cluster pays only where blocks are few: by dividing K, or by sparing L2 when all are busy.
+bool is_worth_its_cluster(const Tiling& t, Sizes sizes, int processors) {
+  const int64_t tiles = pieces(sizes.m, t.rows) * pieces(sizes.n, t.columns);
+  if (t.split > 1) return tiles * t.split <= int64_t{processors} * (sizes.m <= 128 ? 2 : 1);
+  const int64_t rounds = t.neighbours() == 2 ? 2 : 1;
+  const int64_t most = rounds * clusters_at_once(t, processors) * t.neighbours();
+  return t.neighbours() == 1 || (2 * tiles > processors && tiles <= most);
 }
 
 bool fits(const RingRecipe& recipe, Sizes sizes) {
   const Tiling& t = recipe.tiling;
   return recipe.is_possible() && pieces(sizes.k, recipe.depth()) >= t.split &&
-         (t.is_persistent() || pieces(sizes.n, t.columns) <= kMostGridColumns);
+         (recipe.has_rounds() || pieces(sizes.n, t.columns) <= kMostGridColumns);
 }
 
 Tiling fastest(const Product& product, Sizes sizes, int processors) {
-  Tiling best = kFallback;
+  Tiling best = adapted({128, 128}, product);  // It suits all but rows that are not yet quantised.
   double least = std::numeric_limits<double>::infinity();
   for (const Tiling& t : candidates(product, sizes.m)) {
     const RingRecipe recipe{product, t};
-    const int64_t blocks = pieces(sizes.m, t.rows) * pieces(sizes.n, t.columns) * t.split;
-    const bool splits_in_vain =
-        t.split > 1 && blocks > int64_t{processors} * (sizes.m <= 128 ? 2 : 1);
-    if (splits_in_vain || !fits(recipe, sizes)) continue;
+    if (!is_worth_its_cluster(t, sizes, processors) || !fits(recipe, sizes)) continue;
     if (const double time = estimate_microseconds(recipe, sizes, processors); time < least)
       best = t, least = time;
   }
@@ -93,26 +120,64 @@ Tiling remembered(const Product& product, Sizes sizes, int processors) {
 /// About 1.5 ms of FP8, in rows whose tiles fill every round.
 int64_t rows_at_once(const Tiling& t, Sizes sizes, int processors) {
   constexpr int64_t kProducts = 1'000'000'000'000;
-  const int64_t unit = t.rows * (processors / std::gcd(processors, pieces(sizes.n, t.columns)));
+  const int64_t clusters = clusters_at_once(t, processors);
+  const int64_t across = t.clusters(sizes.m, sizes.n)[1];
+  const int64_t unit = clusters / std::gcd(clusters, across) * t.rows * t.tall;
   return unit * std::max<int64_t>(kProducts / sizes.n / sizes.k / unit, 1);
 }
 
+/// Reading an expert's weight twice costs more than some empty rows, so a tile has rows to spare.
+Tiling for_experts(const Product& product, Sizes sizes, int64_t experts, int processors) {
+  const int64_t rows = sizes.m + sizes.m / 2;
+  const auto is_enough = [&](int columns) {
+    return experts * pieces(sizes.n, columns) * pieces(sizes.m, 128) >= processors;
+  };
+  const int columns = is_enough(128) ? 128 : 64;
+  for (const int few : {16, 32, 64}) {
+    const Tiling shared = adapted({few, columns, 1, 2}, product);
+    if (rows > few) continue;
+    return RingRecipe{product, shared}.is_possible() ? shared : adapted({few, columns}, product);
+  }
+  if (product.woven) return adapted({sizes.m >= 384 ? 256 : 128, 128}, product);
+  const bool is_wide = is_enough(256) && round_up(sizes.n, 256) <= sizes.n + sizes.n / 8;
+  const Tiling wide{128, 256};
+  return is_wide && RingRecipe{product, wide}.is_possible() ? wide : Tiling{128, 128};
+}
+
+void check_forced(const Product& product, const Tiling& t, Sizes sizes) {
+  if (!fits({product, t}, sizes))
+    throw ArgumentError(Loc::unknown(), "the forced tiling does not suit this product");
+}
+
 }  // namespace
+
+Schedule choose_grouped_schedule(const Product& product, Sizes sizes, int64_t experts,
+                                 int processors) {
+  Schedule schedule = forced.value_or(Schedule{{}, -1, -1});
+  Tiling& t = schedule.tiling;
+  t = forced ? adapted(t, product) : for_experts(product, sizes, experts, processors);
+  if (forced) check_forced(product, t, sizes);
+  if (schedule.clusters < 0) schedule.clusters = int64_t{processors} * t.residents;
+  if (schedule.lead < 0) schedule.lead = kUsualLead;
+  return schedule;
+}
 
 Schedule choose_schedule(const Product& product, Sizes sizes, int processors) {
   Schedule schedule = forced.value_or(Schedule{{}, -1, -1});
   Tiling& t = schedule.tiling;
   if (forced) {
     if (product.unquantised) t.rows = static_cast<int>(telling(sizes.m));
-    if (!fits({product, t}, sizes))
-      throw ArgumentError(Loc::unknown(), "the forced tiling does not suit this product");
+    t = adapted(t, product);
+    check_forced(product, t, sizes);
   } else {
     t = remembered(product, {telling(sizes.m), sizes.n, sizes.k}, processors);
   }
   // More blocks than the rounds need would only take power from the others.
-  const int64_t tiles = pieces(sizes.m, t.rows) * pieces(sizes.n, t.columns);
-  if (schedule.blocks < 0) schedule.blocks = pieces(tiles, pieces(tiles, processors));
-  schedule.blocks = std::min(schedule.blocks, tiles);
+  const auto [down, across] = t.clusters(sizes.m, sizes.n);
+  const int64_t places = down * across;
+  if (schedule.clusters < 0)
+    schedule.clusters = pieces(places, pieces(places, clusters_at_once(t, processors)));
+  schedule.clusters = std::min(schedule.clusters, places);
   if (schedule.lead < 0) schedule.lead = kUsualLead;
   if (schedule.rows_at_once < 0)
     schedule.rows_at_once = t.is_persistent() ? rows_at_once(t, sizes, processors) : sizes.m;

@@ -12,7 +12,7 @@ inline constexpr int64_t kMostQuantisingColumns = int64_t{65535} * 128;
 
 struct Schedule {
   Tiling tiling;
-  int64_t blocks;
+  int64_t clusters;  ///< If they have rounds.
   int64_t lead;
   /// If there are many more, they get further launches. Persistent blocks that run for long drift
   /// apart, until one no longer finds in L2 what its neighbour has loaded.
@@ -20,6 +20,9 @@ struct Schedule {
 };
 
 Schedule choose_schedule(const Product& product, Sizes sizes, int processors);
+/// For so many experts, each of which has about `sizes.m` rows.
+Schedule choose_grouped_schedule(const Product& product, Sizes sizes, int64_t experts,
+                                 int processors);
 
 /// Numbers of rows, among which every tiling that any number gets is chosen.
 std::vector<int64_t> telling_row_counts();

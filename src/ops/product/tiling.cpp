@@ -36,6 +36,21 @@ std::vector<int> RingRecipe::chunks() const {
 
 int RingRecipe::threads() const { return tiling.consumers() + kWarpgroupSize; }
 
+int RingRecipe::groups() const {
+  return product.woven && product.woven->group > 0 ? depth() / product.woven->group : 0;
+}
+
+int RingRecipe::stage_bytes() const {
+  constexpr int kBarriers = 16;
+  const int of_a = a_rows() * depth() * product.operand.bytes();
+  if (const std::optional<Woven>& woven = product.woven) {
+    const int of_groups = std::max(groups(), 2) * (woven->scale.bytes() + int{woven->has_zeros()});
+    return of_a + tiling.columns * (depth() * woven->bits() / 8 + of_groups) + kBarriers;
+  }
+  const int scales = product.is_scaled() ? a_rows() + tiling.columns / scale_span() : 0;
+  return of_a + 128 * tiling.columns + 4 * scales + kBarriers;
+}
+
 int RingRecipe::stages() const {
   constexpr int kReserved = 1024;  // For each resident block.
   constexpr int kAlignments = 256;
@@ -45,15 +60,13 @@ int RingRecipe::stages() const {
   } else if (!tiling.is_swapped()) {
     room -= int64_t{staging_bytes(*this)} * tiling.consumers() / kWarpSize;
   }
-  const int scales = product.is_scaled() ? a_rows() + tiling.columns / scale_span() : 0;
-  const int stage = 128 * (a_rows() + tiling.columns) + 4 * scales + 16;
-  return static_cast<int>(std::min<int64_t>(room / stage, kMostStages));
+  return static_cast<int>(std::min<int64_t>(room / stage_bytes(), kMostStages));
 }
 
 int RingRecipe::registers_needed() const {
   const auto held = [&](int columns) { return a_rows() * columns / tiling.consumers(); };
   const int sums = held(tiling.columns);
-  if (!product.is_scaled()) return sums + 32;
+  if (!product.is_scaled()) return sums + (product.woven ? 72 : 32);
   const int by_column =
       tiling.is_swapped() ? a_rows() / 4 : tiling.columns / std::max(scale_span(), 4);
   return sums + held(chunks()[0]) + by_column + 32;
@@ -76,10 +89,16 @@ bool RingRecipe::pairs_steps() const {
 
 bool RingRecipe::is_possible() const {
   const Tiling& t = tiling;
-  const bool has_shape = t.is_swapped() ? (t.rows % 8 == 0 || product.unquantised) &&
-                                              (t.columns == 64 || t.columns == 128)
-                                        : t.rows <= 128 && t.columns % 16 == 0 && t.columns <= 256;
-  return has_shape && (!product.unquantised || t.rows <= 16) &&
+  const bool has_shape =
+      t.is_swapped()
+          ? (t.rows % 8 == 0 || product.unquantised) && (t.columns == 64 || t.columns == 128)
+          : t.rows <= (product.is_scaled() ? 128 : 192) && t.columns % 16 == 0 && t.columns <= 256;
+  if (!has_shape) return false;
+  // ptxas wants room for one wgmma among the registers that a thread starts with.
+  const int of_wgmma = a_rows() * chunks()[0] / t.consumers() + 26;
+  return of_wgmma <= Gpu::registers(threads() * t.residents) &&
+         (!product.unquantised || t.rows <= 16) && (!product.is_grouped || t.cluster() == 1) &&
+         (t.neighbours() == 1 || (t.split == 1 && !t.is_swapped())) &&
          (t.split - 1) * t.share() < t.columns && stages() >= kFeeders &&
          registers_needed() <= registers_available();
 }

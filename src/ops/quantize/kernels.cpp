@@ -17,7 +17,6 @@ class Groups {
  public:
   Groups(KernelBuilder& kernel, const Scheme& scheme, const Expr& rows, int64_t columns)
       : scheme_(scheme),
-        rows_(rows),
         across_(pieces(columns, scheme.group)),
         codes_(kernel.input("codes", scheme.code, {rows, columns})),
         scales_(kernel, "scales", scheme.scale),
@@ -25,20 +24,15 @@ class Groups {
 
   int64_t length() const { return scheme_.group * scheme_.group_rows; }
   int64_t across() const { return across_; }
-  Expr count() const { return ceil_div(rows_, scheme_.group_rows) * across_; }
+  Expr count(const Expr& rows) const { return ceil_div(rows, scheme_.group_rows) * across_; }
 
   /// Quantises the groups from `first` on, as many as `work` has rows but not beyond `end`. `value`
   /// is of the matrix, and zero outside it. Given `in_place`, the result goes there as floats.
   void quantize(const Rows& work, const Expr& first, const Expr& end, const Rows::Value& value,
                 const Tensor* in_place = nullptr) const {
-    const auto row = [&](const Expr& i, const Expr& j) {
-      return (first + i) / across_ * scheme_.group_rows + j / scheme_.group;
-    };
-    const auto column = [&](const Expr& i, const Expr& j) {
-      return (first + i) % across_ * scheme_.group + j % scheme_.group;
-    };
-    const Rows::Value x = work.in_registers(
-        "values", [&](const Expr& i, const Expr& j) { return value(row(i, j), column(i, j)); });
+    const Rows::Value x = work.in_registers("values", [&](const Expr& i, const Expr& j) {
+      return value(row(first + i, j), column(first + i, j));
+    });
     const Tile largest = work.max(
         "largest", [&](const Expr& i, const Expr& j) { return Scheme::magnitude(x(i, j)); });
 
@@ -52,9 +46,9 @@ class Groups {
       const Expr code = scheme_.encode(x(i, j), inverse(i));
       for (Taken _ : when(first + i < end)) {
         if (in_place != nullptr) {
-          (*in_place)(row(i, j), column(i, j)) = cast(f32, code) * scale(i);
+          (*in_place)(row(first + i, j), column(first + i, j)) = cast(f32, code) * scale(i);
         } else {
-          codes_(row(i, j), column(i, j)) = code;
+          codes_(row(first + i, j), column(first + i, j)) = code;
         }
       }
     });
@@ -65,9 +59,24 @@ class Groups {
     }
   }
 
+  /// Only rounds them.
+  void store(const Rows& work, const Expr& first, const Rows::Value& value) const {
+    work.for_each([&](const Expr& i, const Expr& j) {
+      codes_(row(first + i, j), column(first + i, j)) =
+          value(row(first + i, j), column(first + i, j));
+    });
+  }
+
  private:
+  // Of a group's element `j`.
+  Expr row(const Expr& group, const Expr& j) const {
+    return group / across_ * scheme_.group_rows + j / scheme_.group;
+  }
+  Expr column(const Expr& group, const Expr& j) const {
+    return group % across_ * scheme_.group + j % scheme_.group;
+  }
+
   Scheme scheme_;
-  Expr rows_;
   int64_t across_;
   Tensor codes_;
   Scales scales_;
@@ -87,7 +96,7 @@ Kernel QuantizeRecipe::build() const {
   const Rows work = Rows::fitting(groups.length(), kMostHeld);
 
   for (const Expr& block :
-       grid({ceil_div(groups.count(), work.height())}, {.threads = work.threads()})) {
+       grid({ceil_div(groups.count(rows), work.height())}, {.threads = work.threads()})) {
     const Expr first = block * work.height();
     allow_next_launch();
     for (Taken _ : when(rows <= kMostPrefetchedRows && scheme.group_rows == 1)) {
@@ -96,7 +105,7 @@ Kernel QuantizeRecipe::build() const {
     }
     wait_for_previous_launch();
     groups.quantize(
-        work, first, groups.count(), [&](const Expr& i, const Expr& j) { return x(i, j); },
+        work, first, groups.count(rows), [&](const Expr& i, const Expr& j) { return x(i, j); },
         in_place ? &x : nullptr);
   }
   return kernel.finish();
@@ -134,14 +143,15 @@ Kernel NormQuantizeRecipe::build() const {
   return kernel.finish();
 }
 
-Kernel SwigluQuantizeRecipe::build() const {
-  KernelBuilder kernel("swiglu_quantize", {.fast_math = true});
+Kernel SwigluRecipe::build() const {
+  KernelBuilder kernel(scheme ? "swiglu_quantize" : "swiglu", {.fast_math = true});
   const Expr rows = kernel.dynamic("rows");
   const Tensor gates = declare_rows(kernel, "gates", input, rows, columns);
   const Tensor ups = declare_rows(kernel, "ups", input, rows, columns);
   const MaybeVector weights(kernel, "row_weights", row_weights, rows);
   const Expr limit = kernel.scalar("limit", f32);
-  const Groups groups(kernel, scheme, rows, columns);
+  const LiveRows live(kernel, rows, counts_rows);
+  const Groups groups(kernel, scheme.value_or(Scheme{.code = input}), rows, columns);
   const Rows work = Rows::fitting(groups.length(), kMostHeld);
 
   const auto activated = [&](const Expr& i, const Expr& j) {
@@ -150,12 +160,13 @@ Kernel SwigluQuantizeRecipe::build() const {
     if (is_limited) gate = at_most(gate, limit), up = -at_most(-at_most(up, limit), limit);
     return gate / (1.0 + exp(-gate)) * up * weights.value_or(i, 1);
   };
-  for (const Expr& block :
-       grid({ceil_div(groups.count(), work.height())}, {.threads = work.threads()})) {
-    allow_next_launch();
-    wait_for_previous_launch();
-    groups.quantize(work, block * work.height(), groups.count(), activated);
-  }
+  live.launch(
+      work.threads(), [&](const Expr& n) { return ceil_div(groups.count(n), work.height()); },
+      [&](const Expr& block, const Expr& n) {
+        const Expr first = block * work.height();
+        scheme ? groups.quantize(work, first, groups.count(n), activated)
+               : groups.store(work, first, activated);
+      });
   return kernel.finish();
 }
 

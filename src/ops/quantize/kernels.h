@@ -29,16 +29,18 @@ struct NormQuantizeRecipe {
   bool operator==(const NormQuantizeRecipe&) const = default;
 };
 
-/// Takes the two halves of `x`, the rows' weights and the limit.
-struct SwigluQuantizeRecipe {
-  Scheme scheme;
+/// Takes the two halves of `x`, the rows' weights, the limit and the `LiveRows`. With no scheme,
+/// the codes are floats like `x`, and there are no scales.
+struct SwigluRecipe {
+  std::optional<Scheme> scheme;
   Type input;
   int64_t columns;
   std::optional<Type> row_weights;
   bool is_limited;
+  bool counts_rows;
 
   Kernel build() const;
-  bool operator==(const SwigluQuantizeRecipe&) const = default;
+  bool operator==(const SwigluRecipe&) const = default;
 };
 
 }  // namespace tilewright::ops

@@ -61,6 +61,21 @@ void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const St
                scheme.least_amax(amax_floor)});
 }
 
+void Swiglu::run(Call& call, const std::optional<Request>& request, const Strided& codes,
+                 const Strided& scales) const {
+  Strided gates = x;
+  const int64_t columns = gates.shape[1] /= 2;
+  if (gates.is_empty()) return;
+  Strided ups = gates;
+  ups.data = static_cast<char*>(gates.data) + columns * x.type.bytes();
+  check_group_count(call, request ? request->scheme : Scheme(), x.rows(), columns);
+  call.launch(
+      SwigluRecipe{request ? std::optional(request->scheme) : std::nullopt, x.type, columns,
+                   row_weights.maybe_type(), limit.has_value(), !live_rows.is_absent()},
+      {gates, ups, row_weights.flat(), limit.value_or(0), live_rows.flat(), codes, scales.flat(),
+       scales.strides[0], scales.strides[1], request ? request->least_amax : 0.0});
+}
+
 Quantized quantize(const TensorView& x, std::string_view format, const QuantizeOptions& options,
                    const LaunchOptions& launch, const Loc& loc) {
   Call call("quantize", x, launch, loc);
@@ -105,31 +120,20 @@ Quantized swiglu_quantize(const TensorView& x, std::string_view format,
                           const QuantizeOptions& options, const SwigluOptions& swiglu,
                           const LaunchOptions& launch, const Loc& loc) {
   Call call("swiglu_quantize", x, launch, loc);
-  Strided gates = call.rows("x", x, kFloats);
-  if (gates.columns() % 2 != 0)
-    call.refuse(
-        fmt::format("the rows of `x` must have two halves, but have {} elements", gates.columns()));
-  const int64_t columns = gates.shape[1] /= 2;
-  Strided ups = gates;
-  if (!gates.is_empty()) ups.data = static_cast<char*>(gates.data) + columns * x.type.bytes();
-
-  Strided weights;
-  if (swiglu.row_weights) {
-    call.expect_shape("row_weights", *swiglu.row_weights,
-                      x.shape.size() == 1 ? Shape{1} : Shape(x.shape.begin(), x.shape.end() - 1));
-    const Strided given = call.rows("row_weights", *swiglu.row_weights, std::array{f32});
-    weights = given.strides[0] == given.columns() ? given : call.workspace(f32, 1, gates.rows());
-    if (weights.data != given.data) call.gather(given, weights);
+  Swiglu work{call.rows("x", x, kFloats), swiglu.limit};
+  if (work.x.columns() % 2 != 0) {
+    call.refuse(fmt::format("the rows of `x` must have two halves, but have {} elements",
+                            work.x.columns()));
   }
-  const auto [scheme, least] = read_request(call, format, options, gates.rows(), columns);
+  if (swiglu.row_weights) {
+    call.expect_shape("row_weights", *swiglu.row_weights, rows_of(x));
+    work.row_weights = call.dense(call.matrix("row_weights", *swiglu.row_weights, std::array{f32}));
+  }
+  const int64_t columns = work.x.columns() / 2;
+  const Request request = read_request(call, format, options, work.x.rows(), columns);
   call.expect_not_negative("limit", swiglu.limit.value_or(0));
-  Quantized result = allocate(call, scheme, x, columns);
-  if (gates.is_empty()) return result;
-  const Strided scales = as_matrix(result.scales);
-  call.launch(
-      SwigluQuantizeRecipe{scheme, x.type, columns, weights.maybe_type(), swiglu.limit.has_value()},
-      {gates, ups, weights.flat(), swiglu.limit.value_or(0), as_matrix(result.codes), scales.flat(),
-       scales.strides[0], scales.strides[1], least});
+  Quantized result = allocate(call, request.scheme, x, columns);
+  work.run(call, request, as_matrix(result.codes), as_matrix(result.scales));
   return result;
 }
 

@@ -1,0 +1,72 @@
+// Codes of 4 or 2 bits, in the order in which a kernel widens them for the tensor cores.
+//
+// Four threads share each row of an operand that is in registers. So a *run* of 16 bytes has a word
+// for each, and a word has the codes of four registers, each code in the lane where it will end up.
+// Of 4-bit codes, thread 1 gets these, from the lowest bits on: 2, 10, 18, 26, 3, 11, 19, 27.
+#pragma once
+
+#include "ops/formats/format.h"
+
+namespace tilewright::ops {
+
+struct Woven {
+  Format format;
+  Type scale = f32;
+  int group = 0;  ///< The columns that share a scale, if there are any.
+
+  /// Rows are padded with zeros to a multiple of so many words, and rows of scales to so many.
+  static constexpr int kPadding = 16;
+
+  static bool suits(Format format) { return traits(format).code.bits < 8; }
+  int bits() const { return traits(format).code.bits; }
+  int per_word() const { return 32 / bits(); }
+  /// Of a register.
+  int lanes() const { return 8 / bits(); }
+  int64_t words(int64_t columns) const;
+  bool has_zeros() const { return format == Format::Int4; }
+  /// The widened values are too large by this factor, which is cheaper to remove from their sum.
+  double gain() const;
+  /// What is stored is the code, exclusive-or this. Integers then count up from their least.
+  int flipped() const { return format == Format::Int4 ? 8 : 0; }
+
+  // Where column `k` is.
+  template <class Index>
+  Index word_of(const Index& k) const {
+    return k / (4 * per_word()) * 4 + k / lanes() % 4;
+  }
+  template <class Index>
+  Index register_of(const Index& k) const {
+    return k / (4 * lanes()) % 4;
+  }
+  template <class Index>
+  Index shift_of(const Index& k) const {
+    return k % lanes() * (32 / lanes()) + register_of(k) * bits();
+  }
+  /// The column of a word's code, counted from its lowest bits.
+  template <class Index>
+  Index column_of(const Index& word, int field) const {
+    return word / 4 * (4 * per_word()) + word % 4 * lanes() + field % 4 * 4 * lanes() + field / 4;
+  }
+
+  /// A column's word, and its group's numbers where the format has them.
+  struct Source {
+    Expr word, scale, zero;
+  };
+  /// The value of column `k`, in the type that is multiplied.
+  Expr value(Type operand, const Source& source, const Expr& k) const;
+  /// The same for the `lanes` columns from `k` on, packed. It is quicker on a GPU.
+  Expr widen(Type operand, const Source& source, const Expr& k) const;
+
+  bool operator==(const Woven&) const = default;
+};
+
+/// Takes bytes that hold codes of `bits` bits each, and the words.
+struct WeaveRecipe {
+  Woven woven;
+  int bits;
+
+  Kernel build() const;
+  bool operator==(const WeaveRecipe&) const = default;
+};
+
+}  // namespace tilewright::ops
