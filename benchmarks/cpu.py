@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import runpy
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -53,9 +54,11 @@ def example(name: str) -> dict[str, Any]:
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
-def classic_gemm(m: int, n: int, k: int) -> Any:
+def classic_gemm(m: int, n: int, k: int, tile: tuple[int, int, int] = (128, 128, 32)) -> Any:
     """The GEMM that every introduction to TileLang starts with."""
     import tilewright.language as T
+
+    rows, columns, depth = tile
 
     @T.prim_func
     def gemm(
@@ -63,16 +66,16 @@ def classic_gemm(m: int, n: int, k: int) -> Any:
         B: T.Tensor((k, n), T.float16),
         C: T.Tensor((m, n), T.float16),
     ) -> None:
-        with T.Kernel(T.ceildiv(n, 128), T.ceildiv(m, 128), threads=128) as (bx, by):
-            a = T.alloc_shared((128, 32), T.float16)
-            b = T.alloc_shared((32, 128), T.float16)
-            c = T.alloc_fragment((128, 128), T.float32)
+        with T.Kernel(T.ceildiv(n, columns), T.ceildiv(m, rows), threads=128) as (bx, by):
+            a = T.alloc_shared((rows, depth), T.float16)
+            b = T.alloc_shared((depth, columns), T.float16)
+            c = T.alloc_fragment((rows, columns), T.float32)
             T.clear(c)
-            for step in T.Pipelined(T.ceildiv(k, 32), num_stages=3):
-                T.copy(A[by * 128, step * 32], a)
-                T.copy(B[step * 32, bx * 128], b)
+            for step in T.Pipelined(T.ceildiv(k, depth), num_stages=3):
+                T.copy(A[by * rows, step * depth], a)
+                T.copy(B[step * depth, bx * columns], b)
                 T.gemm(a, b, c)
-            T.copy(c, C[by * 128, bx * 128])
+            T.copy(c, C[by * rows, bx * columns])
 
     return gemm
 
@@ -141,6 +144,40 @@ def time_attention(_: argparse.Namespace) -> None:
         one(causal)
 
 
+def time_ascend(_: argparse.Namespace) -> None:
+    """The programs in the Ascend dialect, against their twins in the main one with equal tiles."""
+    import torch
+
+    import tilewright
+    from tilewright.compat.devices import DeviceMapping
+
+    sys.path.append(str(EXAMPLES / "ascend"))
+    gemms, attentions = example("ascend/gemm"), example("ascend/flash_attention")
+
+    def one(name: str, work: int, ours: Callable[[], Any], twin: Callable[[], Any]) -> None:
+        compare(f"{name}, its twin", "GFLOP/s", (work, ours), (work, twin))
+
+    for m, n, k in ((1024, 1024, 1024), (1000, 1100, 900)):
+        a, b = torch.randn(m, k).half(), torch.randn(k, n).half()
+        twin = tilewright.compile(classic_gemm(m, n, k, (128, 256, 128)), out_idx=-1)
+        for name in ("gemm", "expert_gemm", "dynamic_gemm"):
+            kernel = gemms[name](*(m, n, k) * (name != "dynamic_gemm"))
+            one(
+                f"{name} {m} x {n} x {k}",
+                2 * m * n * k,
+                *(functools.partial(f, a, b) for f in (kernel, twin)),
+            )
+
+    length, dim = 4096, 128
+    inputs = torch.randn(3, 1, length, 1, dim).bfloat16()
+    twin = example("flash_attention")["flash_attention"](1, length, 1, dim, False)
+    with DeviceMapping("cpu"):
+        workspaces = attentions["workspaces"](length, dim)
+    for name, more in (("attention", []), ("expert_attention", workspaces)):
+        ours = functools.partial(attentions[name](length, dim), *inputs.half(), *more)
+        one(f"{name} {length} x {dim}", 4 * length**2 * dim, ours, functools.partial(twin, *inputs))
+
+
 def time_rows(_: argparse.Namespace) -> None:
     import torch
 
@@ -181,7 +218,9 @@ def time_compile(_: argparse.Namespace) -> None:
         print(f"cold compile of {name:36} {typical:7.2f} s")
 
 
-PARTS = {f.__name__[5:]: f for f in (time_matmul, time_gemm, time_attention, time_rows)}
+PARTS = {
+    f.__name__[5:]: f for f in (time_matmul, time_gemm, time_attention, time_ascend, time_rows)
+}
 PARTS["compile"] = time_compile
 
 

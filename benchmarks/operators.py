@@ -17,7 +17,9 @@ from tilewright import ops
 from timing import H100_BYTES_PER_MICROSECOND, isolated_microseconds, rotate, rotation_microseconds
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+import narrow
 import references as ref
+from narrow import normal
 
 V3_WEIGHTS = [(7168, 2048), (4096, 7168), (24576, 1536), (7168, 16384)]
 V4_WEIGHTS = [(8192, 1536), (65536, 1536), (2048, 7168), (6144, 7168), (7168, 3072), (7168, 16384)]
@@ -39,10 +41,6 @@ DEEP_GEMM = {
     (1024, 7168, 16384): (202.3, 197.8), (4096, 7168, 16384): (655.2, 731.4),
     (4096, 4096, 4096): (100.0, 110.6), (8192, 8192, 8192): (753.1, 835.9),
 }  # fmt: skip
-
-
-def normal(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def weight_of(n, k):
@@ -207,7 +205,7 @@ def precompile():
 
 SUITES = [
     precompile, decode, decode_2gb, isolated, middle, prefill, prefill_quantised, matmul,
-    other_matmuls, rows,
+    other_matmuls, rows, *narrow.SUITES,
 ]  # fmt: skip
 
 

@@ -20,14 +20,23 @@ MORE_WEIGHTS = [(576, 7168), (2112, 7168), (32768, 512), (1024, 4096), (4096, 40
 MORE_WEIGHTS += [(768, 7168), (1152, 7168), (1536, 7168), (1536, 3072), (3072, 6144), (256, 4096)]
 ROWS = [1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096]
 PROCESSORS = 132
+WIDENED = ["int4", "mxfp4", "nvfp4", "ternary"]
 
 
-def candidates(m, n):
-    """Rows, columns, split and residents."""
+def tiles_for(kind, m):
     swapped = [rows for rows in (8, 16, 32, 48) if m <= rows < 2 * max(m, 8)]
-    tiles = [(rows, columns) for rows in swapped for columns in (64, 128)]
-    tiles += [(64, columns) for columns in (32, 48, 64, 96, 112, 128, 192) if m >= 32]
-    tiles += [(128, columns) for columns in (32, 48, 64, 96, 128, 160, 192, 224, 256) if m > 64]
+    if kind in WIDENED:
+        swapped += [rows for rows in (64, 96, 128, 192, 256) if m >= 32 and rows < m + 64]
+        return list(itertools.product(swapped, (64, 128)))
+    tiles = list(itertools.product(swapped, (64, 128)))
+    tiles += [(64, columns) for columns in (32, 48, 64, 80, 96, 112, 128, 192) if m >= 32]
+    tiles += [(128, columns) for columns in range(48, 257, 16) if m > 64]
+    return tiles + [(192, columns) for columns in range(64, 225, 16) if m > 128]
+
+
+def candidates(kind, m, n):
+    """Rows, columns, split, residents, and a cluster's height and width."""
+    tiles = tiles_for(kind, m)
     for (rows, columns), split, residents in itertools.product(tiles, (1, 2, 3, 4, 8), (1, 2, 3)):
         blocks = -(-m // rows) * -(-n // columns) * split
         is_wasteful = blocks > PROCESSORS * (2 if m <= 128 else 1) and split > 1
@@ -39,7 +48,11 @@ def candidates(m, n):
         if not (is_wasteful or is_tiny or is_idle) and residents <= (
             3 if m <= 32 else 2 if m <= 256 else 1
         ):
-            yield rows, columns, split, residents
+            clusters = [(1, 1)]
+            can_share = split == residents == 1 and kind not in WIDENED
+            if can_share and m > 128 and 64 < blocks <= 2 * PROCESSORS:
+                clusters += [(2, 1), (1, 2)] + [(2, 2)] * (blocks <= 120)
+            yield from ((rows, columns, split, residents, *cluster) for cluster in clusters)
 
 
 @contextlib.contextmanager
@@ -51,10 +64,16 @@ def forced(tiling, lead=-1):
         _core.force_schedule(None)
 
 
+def make_weight(kind, n, k):
+    if kind in WIDENED:
+        return ops.prepare_weight(normal(n, k), kind)
+    return normal(n, k) if kind == "bf16" else weight_of(n, k)
+
+
 def multiply(kind, x, codes, scales, weight):
     if kind == "bf16":
         return ops.matmul(x, weight, True)
-    return ops.linear(x if len(x) <= 128 else (codes, scales), weight)
+    return ops.linear(x if len(x) <= 128 or kind in WIDENED else (codes, scales), weight)
 
 
 def activations(m, k):
@@ -63,8 +82,8 @@ def activations(m, k):
 
 
 def compile_all(kinds, rows, weights):
-    inputs = activations(256, 1024)
-    weight = {"bf16": normal(256, 1024), "fp8": weight_of(256, 1024)}
+    inputs = activations(256, 4096)
+    weight = {kind: make_weight(kind, 256, 4096) for kind in kinds}
 
     def compile_one(job):
         kind, tiling, m = job
@@ -74,18 +93,20 @@ def compile_all(kinds, rows, weights):
     jobs = {
         (kind, tiling, m if m <= 8 else 256)
         for kind, m, (n, _) in itertools.product(kinds, rows, weights)
-        for tiling in candidates(m, n)
+        for tiling in candidates(kind, m, n)
     }
     with ThreadPoolExecutor() as pool:
         list(pool.map(compile_one, jobs))
     print(f"compiled {len(jobs)} tilings")
 
 
+def rotated(weights, m, n, k):
+    return weights[: 2 + int(3e11 / (m * n * k))]
+
+
 def measure(kind, m, n, k, weights):
     """The time of the model's choice, under `None`, and of each tiling with its lead."""
-    rotation = [
-        (kind, *activations(m, k), weight) for weight in weights[: 2 + int(3e11 / (m * n * k))]
-    ]
+    rotation = [(kind, *activations(m, k), weight) for weight in rotated(weights, m, n, k)]
     expected, times = multiply(*rotation[0]).float(), {}
 
     def time(tiling, lead):
@@ -96,7 +117,7 @@ def measure(kind, m, n, k, weights):
                 multiply, rotation, keep_results=True, rest=0, replays=5
             )
 
-    for tiling in [*candidates(m, n), None]:
+    for tiling in [*candidates(kind, m, n), None]:
         time(tiling, -1)
     for *tiling, _ in sorted(filter(None, times), key=times.get)[: 3 * (m <= 128)]:
         for lead in (0, 10):
@@ -104,9 +125,23 @@ def measure(kind, m, n, k, weights):
     return times
 
 
+def cublas_microseconds(m, n, k, weights):
+    rotation = [(normal(m, k), weight.T) for weight in rotated(weights, m, n, k)]
+    return rotation_microseconds(torch.matmul, rotation, keep_results=True, rest=0, replays=5)
+
+
+def summarise(kind, peer, shares):
+    mean, worst = statistics.geometric_mean(shares.values()), min(shares, key=shares.get)
+    slow = sum(share < 0.85 for share in shares.values())
+    print(f"{kind}: {mean:.3f} of {peer}; {slow} of {len(shares)} shapes under 0.85;", end=" ")
+    print(f"least {shares[worst]:.3f}, at {worst}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kinds", nargs="+", default=["fp8", "bf16"])
+    parser.add_argument(
+        "--kinds", nargs="+", default=["fp8", "bf16"], choices=["fp8", "bf16", *WIDENED]
+    )
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--record", type=argparse.FileType("w"), help="a file of JSON lines")
     options = parser.parse_args()
@@ -114,13 +149,15 @@ def main():
     compile_all(options.kinds, options.rows, WEIGHTS + MORE_WEIGHTS)
 
     for kind in options.kinds:
-        shares = {}
+        shares, of_cublas = {}, {}
         for n, k in WEIGHTS + MORE_WEIGHTS:
-            make = normal if kind == "bf16" else weight_of
-            weights = [each for (each,) in rotate(lambda n=n, k=k, make=make: [make(n, k)])]
+            rotation = rotate(lambda kind=kind, n=n, k=k: [make_weight(kind, n, k)])
+            weights = [each for (each,) in rotation]
             for m in options.rows:
                 times = measure(kind, m, n, k, weights)
                 shares[m, n, k] = min(times.values()) / times[None]
+                if kind == "bf16":
+                    of_cublas[m, n, k] = cublas_microseconds(m, n, k, weights) / times[None]
                 if options.record:
                     print(
                         json.dumps([kind, m, n, k, list(times.items())]),
@@ -128,10 +165,9 @@ def main():
                         flush=True,
                     )
                 torch.cuda.empty_cache()
-        mean, worst = statistics.geometric_mean(shares.values()), min(shares, key=shares.get)
-        print(
-            f"{kind}: {mean:.3f} of the best tiling's speed; least {shares[worst]:.3f}, at {worst}"
-        )
+        summarise(kind, "the best tiling's speed", shares)
+        if of_cublas:
+            summarise(kind, "cuBLAS's", of_cublas)
 
 
 if __name__ == "__main__":
