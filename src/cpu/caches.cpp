@@ -291,6 +291,16 @@ Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, const ch
   return {std::move(call), loc};
 }
 
+Block adapt_prefetches(const Block& body) {
+  return rewrite(body, [](const Stmt& stmt) -> Replacement {
+    if (!is_call(stmt, Intrinsic::Prefetch)) return std::nullopt;
+    const Expr& start = stmt.as<Call>()->args[0];
+    const Expr second = cast(i64, start->args[0]) + elements_in(kLineBytes, start);
+    return Block{prefetch(start->buffer, start->args[0], stmt.loc()),
+                 prefetch(start->buffer, second, stmt.loc())};
+  });
+}
+
 Block prefetch_tiles(const Block& body, Cpu cpu) {
   return rewrite(body, [&](const Stmt& stmt) -> Replacement {
     if (stmt.as<For>() == nullptr || stmt.as<For>()->extent->has_load ||

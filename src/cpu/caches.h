@@ -14,6 +14,10 @@ constexpr int64_t kSecondCacheBytes = int64_t{1} << 20;
 /// within bounds.
 Stmt prefetch(const Buffer& buffer, const Expr& offset, const Loc& loc, const char* manner = "");
 
+/// The program's own prefetches are for a GPU's lines, which are twice as long. Accesses must be
+/// flat.
+Block adapt_prefetches(const Block& body);
+
 /// Where a serial loop loads tiles and then multiplies, the micro-kernels of one trip share out the
 /// prefetches for the next. Each such `Multiply` becomes the last statement of a `Parallel`, whose
 /// others are to run before every micro-kernel. Accesses must be flat.

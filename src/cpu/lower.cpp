@@ -10,6 +10,7 @@
 #include "cpu/reductions.h"
 #include "cpu/scalars.h"
 #include "cpu/tasks.h"
+#include "cpu/transposes.h"
 #include "cpu/vectors.h"
 #include "cpu/warps.h"
 #include "gpu/lower.h"
@@ -103,13 +104,14 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("form_tasks", form_tasks(body, context));
   then("split_threads", split_threads(body, context, layouts));
   tidy();
+  then("find_transposes", find_transposes(body, options.cpu));
   then("fuse_loops", fuse_loops(body, aliasing));
   then("hold_decoded", forward_stores(hold_decoded(body, options.cpu), false));
   then("add_offsets", add_offsets(remove_dead_code(body)));
   tidy();
   then("guard_accesses", expand_atomics(guard_accesses(body, context.top, true)));
   then("expand_portable_math", expand_portable_math(body));
-  then("prefetch_tiles", prefetch_tiles(flatten_accesses(body), options.cpu));
+  then("prefetch_tiles", prefetch_tiles(adapt_prefetches(flatten_accesses(body)), options.cpu));
   then("vectorize", vectorize(body, context.top, options.cpu, aliasing));
   then("stream_tensors", stream_tensors(body, options.cpu));
   then("expand_micro_kernels", expand_micro_kernels(body, options.cpu));

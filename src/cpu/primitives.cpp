@@ -254,6 +254,14 @@ constexpr Primitive kPrimitives[] = {
     {"encode", "e4m3", Any, kAll, kEncode,
      "u32$ code = tw_narrow_f32$(tw_capped_f32$(x, tw_splat_f32$(448)), 3, 7);\n"
      "return tw_signed_f32$(x, code, 24, 0x7F);"},
+    // A permutation looks only at the low bits of each place. With 8 entries, they undo the bits that
+    // come with the sign.
+    {"decode", "e2m1x16", Register, kAvx512, kDecode,
+     "f32$ r = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};\n"
+     "__asm__(\"vpermps %2, %1, %0\" : \"=v\"(r) : \"v\"(x), \"vm\"(r)); return r;"},
+    {"decode", "e2m1x8", Register, kAvx2, kDecode,
+     "u32$ r = (u32$)(f32$){0, .5, 1, 1.5, 2, 3, 4, 6} ^ (u32$){0, 1, 2, 3, 4, 5, 6, 7} << 28;\n"
+     "__asm__(\"vpermd %2, %1, %0\" : \"=x\"(r) : \"x\"(x), \"xm\"(r)); return (f32$)(r ^ x << 28);"},
     {"decode", "e2m1", Any, kAll, kDecode,
      "u32$ rest = x & 7, normal = (rest << 22) + (126 << 23);\n"
      "return tw_as_f32$(tw_select_u32$((i32$)rest < 2, -rest & 126 << 23, normal) | (x & 8) << 28);"},
@@ -373,7 +381,19 @@ constexpr Primitive kPrimitives[] = {
      "__asm__(\"vbroadcasti128 %1, %0\" : \"=x\"(r) : \"m\"(AT(u16, #)));\n"
      "__asm__(\"vpshufb %2, %1, %0\" : \"=x\"(r) : \"x\"(r), \"xm\"(bytes * 0x02020000 + 0x01008080));\n"
      "return r;"},
+    // In the place of an `f16`'s, its bits are 256 times too small. Only a NaN's carry into the top
+    // bit of the exponent, which starts as a copy of the sign.
+    {"loaddecoded", "e4m3x8 e4m3x16", Register, kAvx2, kLoadDecoded,
+     "u16$ half;\n"
+     "f32$ r;\n"
+     "__asm__(\"vpmovsxbw %1, %0\" : \"=v\"(half) : \"m\"(AT(u8, #)));\n"
+     "half <<= 7, half ^= (half + 0x80) & 0x4000;\n"
+     "__asm__(\"vcvtph2ps %1, %0\" : \"=v\"(r) : \"v\"(half)); return r * 256;"},
+    {"loaddecoded", "e4m3", Any, kAll, kLoadDecoded, "return tw_decode_@$(tw_load_u8$(p, at));"},
     {"loaddecoded", "", Any, kAll, kLoadDecoded, "return tw_decode_@$(tw_load_u16$(p, at));"},
+    {"loadsigned", "i8", Register, kAvx2, "i32$(const void* p, i64 at)",
+     "i32$ r; __asm__(\"vpmovsxbd %1, %0\" : \"=v\"(r) : \"m\"(AT(u8, #))); return r;"},
+    {"loadsigned", "i8", Vector, kAll, "i32$(const void* p, i64 at)", "return (i32$)(tw_load_u8$(p, at) << 24) >> 24;"},
     {"load", "u8", Register, kAvx2, kLoad,
      "u32$ r; __asm__(\"vpmovzxbd %1, %0\" : \"=v\"(r) : \"m\"(AT(u8, #))); return r;"},
     {"load", "u16", Register, kAvx2, kLoad,

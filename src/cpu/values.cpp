@@ -182,6 +182,8 @@ std::string Values::in_lanes(const char* verb, const char* scattered, const Expr
 std::string Values::load(const Expr& e) {
   const Type type = e.type();
   if (is_vector(e->buffer->type)) return element(e);
+  if (is_vector(type) && type.scalar() == i8 && e->args.size() == 1)
+    return format("{}({})", prelude_.use("loadsigned", type), place(e));
   const bool is_plain = !is_vector(type) && type.bits >= 8;
   if (type.bits >= 32) return is_plain ? element(e) : in_lanes("load", "gather", e, "");
   return from_bits(type, is_plain ? "(u32)" + element(e) : in_lanes("load", "gather", e, ""));
@@ -308,8 +310,9 @@ std::string Values::operator()(const Expr& e) {
     }
     case Op::Cast: {
       const Expr& x = e->args[0];
-      if (x->op == Op::Load && x->args.size() == 1 && is_narrow_float(x.type()) &&
-          !is_vector(x->buffer->type) && x.type().bits == 16 && type.scalar() == f32)
+      if (x->op == Op::Load && x->args.size() == 1 && !is_vector(x->buffer->type) &&
+          (x.type().scalar() == e4m3 || (is_narrow_float(x.type()) && x.type().bits == 16)) &&
+          type.scalar() == f32)
         return format("{}({})", prelude_.use("loaddecoded", x.type()), place(x));
       return convert(x.type(), type, first());
     }

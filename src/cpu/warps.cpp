@@ -59,8 +59,7 @@ class Expander {
       case ShrinkRegisters:
       case PinRegisters:
       case AwaitPrevious:
-      case AllowNext:
-      case Prefetch: break;
+      case AllowNext: break;
       default: return std::nullopt;
     }
     return std::move(block_);

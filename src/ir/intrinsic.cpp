@@ -81,7 +81,7 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
     {"await", "v"},
     {"free_registers", ""},
     {"stream_store", "wv"},
-    {"transpose", "wcrc"},
+    {"transpose", "wvrv"},
     {"multiply", "urrccccccv"},
 
     {"claim_element", "cccv*"},

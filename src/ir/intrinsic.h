@@ -100,7 +100,7 @@ enum class Intrinsic : uint8_t {
   FreeRegisters,
   /// @global, vector. An aligned store that goes past the caches.
   StreamStore,
-  /// @to, #its row's length, @from, #its row's length. A square of as many rows as a vector has
+  /// @to, its row's length, @from, its row's length. A square of as many rows as a vector has
   /// lanes.
   Transpose,
   /// @c, @a, @b, #m, #n, #k, #the length of c's rows, #a's steps along m and along k, clear; with

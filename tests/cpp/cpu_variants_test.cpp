@@ -1,6 +1,7 @@
 // What each variant of target `cpu` does with instructions of its own.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "cpu/processor.h"
@@ -116,6 +117,31 @@ TEST_P(CpuVariant, DropsTheHighBitsOfIntegers) {
     for (int64_t i = 0; i < std::ssize(words); ++i)
       ASSERT_EQ(results.at(i), words[i] % (1U << type.bits)) << type.name() << ", element " << i;
   }
+}
+
+TEST_P(CpuVariant, ExtendsTheSignsOfBytes) {
+  std::vector<uint64_t> bytes(300);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  const Bits results = map(i8, i32, bytes, [](const Expr& x) { return cast(i32, x); });
+  for (int64_t i = 0; i < std::ssize(bytes); ++i)
+    ASSERT_EQ(static_cast<int32_t>(results.at(i)), static_cast<int8_t>(i));
+}
+
+TEST_P(CpuVariant, TransposesTilesWithinATensorAndAtItsEdges) {
+  constexpr int kRows = 70, kColumns = 110, kHeight = 32, kWidth = 48;
+  KernelBuilder kernel("turn");
+  const Tensor in = kernel.input("in", u32, {kRows, kColumns});
+  const Tensor out = kernel.output("out", u32, {kColumns, kRows});
+  for (auto [down, across] : grid({ceil_div(kRows, kHeight), ceil_div(kColumns, kWidth)})) {
+    const Expr top = down * kHeight, left = across * kWidth;
+    transpose(in.at(Slice{top, top + kHeight}, Slice{left, left + kWidth}),
+              out.at(Slice{left, left + kWidth}, Slice{top, top + kHeight}));
+  }
+  Bits x(u32, {kRows, kColumns}), y(u32, {kColumns, kRows});
+  for (int i = 0; i < kRows * kColumns; ++i) x.set(i, i + 1);
+  run(kernel.finish(), {x.view(), y.view()});
+  for (int i = 0; i < kRows * kColumns; ++i)
+    ASSERT_EQ(y.at(i), x.at(i % kRows * kColumns + i / kRows)) << "element " << i;
 }
 
 TEST_P(CpuVariant, RaisesTwoToAPower) {
