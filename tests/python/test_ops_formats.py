@@ -83,6 +83,20 @@ def test_a_checkpoint_is_taken_as_it_is(target, format, sizes, activation, out):
     assert_linear(result, as_multiplied(x, format), values, format, **options)
 
 
+@pytest.mark.parametrize("format", ["floats", *FORMATS])
+def test_a_cpu_takes_a_few_rows_one_by_one(format, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "cpu")
+    for n, k in [(83, 464), (17, 16384 + 272)]:
+        if format == "floats":
+            weight = values = ref.varied(n, k, spread=2)
+        else:
+            parts, values = checkpoint(format, (n, k))
+            weight = ops.prepare_weight(parts, format)
+        for x in [ref.varied(rows, k, spread=2) for rows in range(1, 10)]:
+            result = ops.matmul(x, weight, True) if format == "floats" else ops.linear(x, weight)
+            assert_linear(result, as_multiplied(x, format), values, format)
+
+
 @sweep(quick=3, cases=12, group=[32, 64, 128], dtype=[torch.bfloat16, torch.float16], m=[2, 70])
 def test_int4_has_groups_and_zeros(target, group, dtype, m):
     x = ref.varied(m, 352, dtype, spread=2)
@@ -177,6 +191,17 @@ def test_every_code_with_every_zero(target, dtype):
     parts = packed(codes, 4), torch.ones(256, 1, dtype=dtype), zeros.to(torch.int8)[:, None]
     seen = ops.linear(torch.eye(128, dtype=dtype), ops.prepare_weight(parts, "int4"))
     assert_equal(seen.T, codes - zeros[:, None])
+
+
+@pytest.mark.parametrize("rows", [4, 16])
+def test_int4_rounds_to_even_with_every_scale(target, rows):
+    scales = (1 + torch.arange(128) / 128).repeat(4).bfloat16()[:, None]
+    zeros = torch.tensor([0, 15, -100, 127], dtype=torch.int8).repeat_interleave(128)[:, None]
+    codes = (torch.arange(32) % 16 - 8).expand(512, 32)
+    weight = ops.prepare_weight((packed(codes, 4), scales, zeros), "int4")
+    probes = torch.eye(16, 32).bfloat16().split(rows)
+    seen = torch.cat([ops.linear(x, weight, out_dtype="float32") for x in probes])
+    assert_equal(seen.T, (codes[:, :16] - zeros).bfloat16() * scales)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])

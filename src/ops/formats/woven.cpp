@@ -2,6 +2,7 @@
 
 #include "ops/parameters.h"
 #include "support/integers.h"
+#include "tilewright/math.h"
 
 namespace tilewright::ops {
 namespace {
@@ -55,6 +56,12 @@ Expr widen_to_f16(const Pair& pair, const Expr& zero, const Expr& scale) {
   return fma(reinterpret(kPacked, pair.bits | word(0x64006400)), down, offset) * cast(f16, scale);
 }
 
+/// Of two factors that a `bf16` holds. Added to 2^16 times itself, the product keeps just that
+/// type's digits, and rounds to even.
+Expr product_in_bf16(const Expr& a, const Expr& b) {
+  return fma(a, b * -0x1p16, ieee_mul(a, b * (0x1p16 + 1)));
+}
+
 }  // namespace
 
 int64_t Woven::words(int64_t columns) const {
@@ -67,16 +74,14 @@ double Woven::gain() const {
 }
 
 Expr Woven::value(Type operand, const Source& source, const Expr& k) const {
-  const Expr field = cast(i32, source.word >> cast(u32, shift_of(k))) & ((1 << bits()) - 1);
-  if (format == Format::Ternary) return cast(i8, field << 6);
-  if (format == Format::Int4) {
-    return cast(operand, cast(f32, field - flipped() - cast(i32, source.zero)) *
-                             cast(f32, cast(operand, source.scale)));
-  }
-  // With its bits in their places, a code is right from 1 on, but 0 and 0.5 are 0.5 and 0.75.
-  const Expr normal = reinterpret(f32, ((field & 7) << 22) + (126 << 23));
-  const Expr size = reinterpret(i32, min(normal, 2.0 * normal - 1.0) * gain());
-  return cast(operand, reinterpret(f32, size | (field & 8) << 28) * cast(f32, source.scale));
+  const Expr field = source.word >> cast(u32, shift_of(k));
+  if (format == Format::Ternary) return reinterpret(i32, field << word(30)) >> 30 << 6;
+  if (format != Format::Int4)
+    return cast(f32, reinterpret(e2m1, cast(Type{Type::UInt, 4}, field))) *
+           (cast(f32, source.scale) * gain());
+  const Expr steps = cast(f32, cast(i32, field & word(15)) - (cast(i32, source.zero) + flipped()));
+  const Expr scale = cast(f32, cast(operand, source.scale));
+  return operand == bf16 ? product_in_bf16(steps, scale) : cast(f32, cast(operand, steps * scale));
 }
 
 Expr Woven::widen(Type operand, const Source& source, const Expr& k) const {

@@ -52,9 +52,9 @@ struct Woven {
   struct Source {
     Expr word, scale, zero;
   };
-  /// The value of column `k`, in the type that is multiplied.
+  /// The value that column `k` has in the type that is multiplied, as an `f32` or an `i32`.
   Expr value(Type operand, const Source& source, const Expr& k) const;
-  /// The same for the `lanes` columns from `k` on, packed. It is quicker on a GPU.
+  /// Those of the `lanes` columns from `k` on, packed in that type. It is quicker on a GPU.
   Expr widen(Type operand, const Source& source, const Expr& k) const;
 
   bool operator==(const Woven&) const = default;

@@ -37,14 +37,12 @@ Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Corne
 void widen_panel(const Operands& o, const Corner& corner, const Expr& column, const Expr& start,
                  const Tile& panels, const Expr& panel) {
   const Woven& woven = *o.product.woven;
-  const int depth = kScaleGroup;
+  const int depth = Woven::kPadding * woven.per_word();
   const int group = woven.group > 0 ? woven.group : depth;
-  const Tile given = shared("given_words", u32, {kUsualColumns, depth / woven.per_word()});
-  const Tile words = shared("words", u32, {depth / woven.per_word(), kUsualColumns});
+  const Tile words = shared("words", u32, {Woven::kPadding, kUsualColumns});
   const Tile scales = shared("scales", o.product.operand, {depth / group, kUsualColumns});
   const Tile zeros = shared("zeros", i32, {depth / group, kUsualColumns});
-  copy(o.b_at(corner, column, start), given);
-  transpose(given, words);
+  transpose(o.words_at(corner, column, start, kUsualColumns), words);
   const Expr left = corner.left + column;
   if (woven.group > 0) copy(o.group_scales.at(corner.expert, start / group, left), scales);
   if (woven.has_zeros()) copy(o.group_zeros.at(corner.expert, start / group, left), zeros);
@@ -60,6 +58,7 @@ void widen_panel(const Operands& o, const Corner& corner, const Expr& column, co
 CpuRecipe CpuRecipe::fitting(const Product& product, bool has_few_rows, int64_t columns,
                              int64_t depth) {
   CpuRecipe recipe{product, has_few_rows, kUsualColumns, kScaleGroup};
+  if (product.woven) recipe.depth = Woven::kPadding * product.woven->per_word();
   if (product.is_scaled() || product.woven || has_few_rows) return recipe;
   if (round_up(columns, 48) < round_up(columns, kUsualColumns)) recipe.panel_columns = 48;
   const auto time = [&](int step) { return pieces(depth, step) * (step + kStepCost); };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/thread_pool.h"
+#include "ops/product/cpu_dots.h"
 #include "ops/product/cpu_kernel.h"
 #include "support/integers.h"
 
@@ -147,6 +148,8 @@ void Multiplication::launch(Call& call, const Strided& out, int64_t rows,
                          a.factors.strides[0], tiles, usual_tiles(tile_rows), more...});
   };
   if (call.machine().target.kind == Target::Host) {
+    if (CpuDotsRecipe::suits(product, rows))
+      return start(CpuDotsRecipe{product}, CpuDotsRecipe::kRows);
     const auto recipe = CpuRecipe::fitting(product, rows <= kFewRows, b.rows, b.columns);
     const auto threads = static_cast<int>(pieces(cpu::thread_count(), experts));
     const auto [strips, panels] = choose_block(recipe, grouping ? 2 * rows : rows, b.rows, threads);

@@ -79,15 +79,19 @@ Part Operands::b_at(const Corner& corner, const Expr& column, const Expr& start)
   return product.transpose_b ? b.at(across, start) : b.at(start, across);
 }
 
-Expr Operands::widened(const Corner& corner, const Expr& column, const Expr& at) const {
+Part Operands::words_at(const Corner& corner, const Expr& column, const Expr& start,
+                        int rows) const {
+  const Expr row = corner.expert * n + corner.left + column;
+  const Expr word = start / product.woven->per_word();
+  return b.at(Slice{row, row + rows}, Slice{word, word + Woven::kPadding});
+}
+
+Woven::Source Operands::source(const Corner& corner, const Expr& column, const Expr& at) const {
   const Woven& woven = *product.woven;
   const Expr across = corner.left + column;
   const Expr group = at / std::max(woven.group, 1);
-  return woven.value(
-      product.operand,
-      {b(corner.expert * n + across, woven.word_of(at)), group_scales(corner.expert, group, across),
-       group_zeros(corner.expert, group, across)},
-      at);
+  return {b(corner.expert * n + across, woven.word_of(at)),
+          group_scales(corner.expert, group, across), group_zeros(corner.expert, group, across)};
 }
 
 Expr Operands::a_scale(const Corner& corner, const Expr& row, const Expr& group) const {

@@ -38,8 +38,10 @@ Kernel PlainRecipe::build() const {
          pipelined(ceil_div(o.k, depth), {.stages = depth == kScaleGroup ? 3 : 4})) {
       copy(o.a.at(corner.top, step * depth), a);
       if (product.woven) {
-        for (auto [j, d] : parallel(columns, depth))
-          b(j, d) = o.widened(corner, j, step * depth + d);
+        for (auto [j, d] : parallel(columns, depth)) {
+          const Expr k = step * depth + d;
+          b(j, d) = product.woven->value(product.operand, o.source(corner, j, k), k);
+        }
       } else {
         copy(o.b_at(corner, 0, step * depth), b);
       }

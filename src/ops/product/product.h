@@ -56,8 +56,10 @@ struct Operands {
 
   /// Where a tile of `b` starts.
   Part b_at(const Corner& corner, const Expr& column, const Expr& k) const;
-  /// An element of a woven `b`.
-  Expr widened(const Corner& corner, const Expr& column, const Expr& k) const;
+  /// So many rows of a woven `b`, with `Woven::kPadding` words of each.
+  Part words_at(const Corner& corner, const Expr& column, const Expr& k, int rows) const;
+  /// What one of its elements is made of.
+  Woven::Source source(const Corner& corner, const Expr& column, const Expr& k) const;
   // Past the edges, these give some other scale.
   Expr a_scale(const Corner& corner, const Expr& row, const Expr& group) const;
   Expr b_scale(const Corner& corner, const Expr& column, const Expr& group) const;
