@@ -41,10 +41,39 @@ Expr bound_by(const Stmt& stmt) {
   return stmt.as<Call>() != nullptr ? stmt.as<Call>()->result : Expr();
 }
 
+/// The local arrays that are best kept with the threads as their last dimension, so that a vector
+/// of threads finds its elements side by side. One that mostly moves to and from memory is not,
+/// since its elements make the better vector; nor is one whose bytes are seen in any other way.
+std::set<Buffer> arrays_to_interleave(const Block& body) {
+  constexpr int kUsesPerMove = 3;
+  std::map<Buffer, int> votes;
+  std::set<Buffer> pinned;
+  walk(body, [&](const Stmt& stmt) {
+    bool moves = false;
+    for_each_own_access(stmt, [&](const Access& a) { moves |= a.buffer()->scope != Scope::Local; });
+    for_each_own_access(stmt, [&](const Access& access) {
+      const Buffer& buffer = access.buffer();
+      if (buffer->base || (access.element->op != Op::Load && stmt.as<Store>() == nullptr))
+        pinned.insert(storage(buffer));
+      const bool is_run = !std::ranges::all_of(
+          access.element->args, [](const Expr& i) { return i.as_int().has_value(); });
+      if (is_run) votes[buffer] += moves ? -kUsesPerMove : 1;
+    });
+  });
+  std::set<Buffer> found;
+  for (const auto& [buffer, count] : votes) {
+    if (count > 0 && !pinned.contains(buffer)) found.insert(buffer);
+  }
+  return found;
+}
+
 class Spiller {
  public:
   Spiller(const Block& body, Expr counter, Expr thread, int threads)
-      : counter_(std::move(counter)), thread_(std::move(thread)), threads_(threads) {
+      : counter_(std::move(counter)),
+        thread_(std::move(thread)),
+        threads_(threads),
+        interleaved_(arrays_to_interleave(body)) {
     std::vector<Block> loops;
     walk(body, [&](const Stmt& stmt) {
       if (!is_over_threads(stmt)) return;
@@ -82,11 +111,11 @@ class Spiller {
       return Block{inner, make_store(kept(var), var, loc)};
     });
     loop.body.insert(loop.body.begin() + 1, reloads.begin(), reloads.end());
-    loop.body =
-        add_leading_index(loop.body, [&](const Buffer& buffer) -> std::optional<LeadingIndex> {
-          if (!of_buffers_.contains(storage(buffer))) return std::nullopt;
-          return LeadingIndex{array_for(buffer), thread_};
-        });
+    loop.body = rewrite_exprs(loop.body, [&](const Expr& e) {
+      if (!is_access(e) || !of_buffers_.contains(storage(e->buffer))) return e;
+      return make_expr(e->op, e->type, with_threads(e->buffer, e->args, thread_),
+                       array_for(e->buffer));
+    });
     return Block{{std::move(loop), loc}};
   }
 
@@ -108,11 +137,16 @@ class Spiller {
     return found;
   }
 
+  std::vector<Expr> with_threads(const Buffer& local, std::vector<Expr> axes,
+                                 const Expr& added) const {
+    axes.insert(interleaved_.contains(local) ? axes.end() : axes.begin(), added);
+    return axes;
+  }
+
   const Buffer& array_for(const Buffer& local) {
     Buffer& array = of_buffers_[local];
     if (array) return array;
-    std::vector<Expr> shape = local->shape;
-    shape.insert(shape.begin(), threads_);
+    const std::vector<Expr> shape = with_threads(local, local->shape, threads_);
     BufferNode node = *make_buffer(local->name, local->type, Scope::Fragment, shape, local->loc);
     if (local->base) node.base = array_for(local->base);
     return array = std::make_shared<BufferNode>(std::move(node));
@@ -120,6 +154,7 @@ class Spiller {
 
   Expr counter_, thread_;
   int threads_;
+  std::set<Buffer> interleaved_;
   std::set<const void*> owned_;
   std::map<const ExprNode*, Buffer> of_variables_;
   std::map<Buffer, Buffer> of_buffers_;

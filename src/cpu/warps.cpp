@@ -90,6 +90,19 @@ class Expander {
     repeat(count, [&](const Expr& i) { return make_store(total, step(total, i), loc_); });
     return total;
   }
+  /// Likewise over the threads of the warp, but once for all of them.
+  Expr fold_each_warp(const Expr& start, FunctionRef<Expr(const Expr&, const Expr&)> step) {
+    const Buffer totals = board("totals", start.type());
+    const Expr warp = make_var("warp");
+    Block ahead = std::exchange(block_, {});
+    const Expr total = fold_up(start, kWarpSize, [&](const Expr& so_far, const Expr& lane) {
+      return step(so_far, warp * kWarpSize + lane);
+    });
+    store(make_address(totals, {warp, 0}), total);
+    ahead.emplace_back(Parallel{{warp}, {padded_ / kWarpSize}, std::move(block_)}, loc_);
+    block_ = std::move(ahead);
+    return make_load(totals, {thread_ / kWarpSize, 0});
+  }
   /// It keeps `blank` for each thread that does not come by, as one that has left.
   Buffer cleared_board(const char* name, const Expr& blank = 0) {
     Buffer cleared = board(name, blank.type());
@@ -139,8 +152,8 @@ class Expander {
     const Buffer terms = cleared_board("terms", blank);
     store(make_address(terms, {thread_, 0}), args_[0]);
     sync();
-    give(fold_up(blank, kWarpSize, [&](const Expr& total, const Expr& other) {
-      return operation.combine(total, make_load(terms, {first_ + other, 0}));
+    give(fold_each_warp(blank, [&](const Expr& total, const Expr& thread) {
+      return operation.combine(total, make_load(terms, {thread, 0}));
     }));
   }
 

@@ -172,6 +172,12 @@ class Widener {
     return spread;
   }
 
+  /// Whether even the lanes that are off may do it.
+  bool is_harmless(const Expr& e) const {
+    return e->op == Op::Load && e->buffer->scope != Scope::Global &&
+           facts_.bounds(e->args[0]).within(0, e->buffer->elements() - 1);
+  }
+
   Expr access(const Expr& e, const Expr& mask) {
     const Type type = e->buffer->type.with_lanes(lanes_);
     if (const auto found = locals_.find(storage(e->buffer)); found != locals_.end()) {
@@ -182,6 +188,7 @@ class Widener {
     const Linear spread = spread_of(e);
     std::vector<Expr> args{(read_linear(e->args[0]) - spread).build(index)};
     const bool is_contiguous = spread == Linear(lane_);
+    if (is_contiguous && is_harmless(e)) return make_expr(e->op, type, std::move(args), e->buffer);
     if (mask.defined() || !is_contiguous) args.push_back(mask.defined() ? mask : wide(true));
     if (!is_contiguous) {
       failed |= index != i32 && !facts_.bounds(spread).fits_i32();
@@ -280,7 +287,10 @@ class Widener {
 
   void run(const For& loop, const Expr& mask, Block& out, const Loc& loc) {
     failed |= varies(loop.extent);
+    const Facts outside = facts_;
+    if (loop.extent.as_int()) facts_.add_range(loop.var, loop.extent);
     out.emplace_back(For{loop.var, loop.extent, run(loop.body, mask), loop.kind}, loc);
+    facts_ = outside;
   }
 
   template <class Other>
