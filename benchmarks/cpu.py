@@ -25,6 +25,7 @@ ONEDNN_NAMES = {"avx2": "AVX2", "avx512": "AVX512_CORE", "avx512_vnni": "AVX512_
 ONEDNN_NAMES["avx512_bf16"] = "AVX512_CORE_BF16"
 SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 2001, 1500)]
 OUT_OF_CACHE = 16384, 7168
+WEIGHT = 14336, 4096
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -201,6 +202,39 @@ def time_rows(_: argparse.Namespace) -> None:
         one(dtype)
 
 
+def time_few_rows(_: argparse.Namespace) -> None:
+    import torch
+
+    from tilewright import ops
+
+    weight = torch.randn(WEIGHT)
+    halved = weight.bfloat16()
+
+    def one(label: str, rows: int, multiply: Callable[[Any], Any]) -> None:
+        x, work = torch.randn(rows, WEIGHT[1]).bfloat16(), 2 * rows * weight.numel()
+        peer = work, lambda: torch.nn.functional.linear(x, halved)
+        name = f"{rows} x {label} weight, torch's bf16"
+        compare(name, "GFLOP/s", (work, lambda: multiply(x)), peer)
+
+    ways = {"bf16": functools.partial(ops.matmul, b=halved, transpose_b=True)}
+    for label in ("fp8_block", "int8", "ternary", "int4", "mxfp4", "nvfp4"):
+        ways[label] = functools.partial(ops.linear, weight=ops.prepare_weight(weight, label))
+    for label, multiply in ways.items():
+        for rows in (1, 4, 16):
+            one(label, rows, multiply)
+
+
+def time_route(_: argparse.Namespace) -> None:
+    import torch
+
+    from tilewright import ops
+
+    logits = torch.randn(16384, 256)
+    ours = logits.nbytes, lambda: ops.route(logits, 8)
+    peer = logits.nbytes, lambda: logits.softmax(1).topk(8)
+    compare("route, top 8 of 256, torch", "GB/s", ours, peer)
+
+
 def time_compile(_: argparse.Namespace) -> None:
     import tilewright
 
@@ -218,10 +252,7 @@ def time_compile(_: argparse.Namespace) -> None:
         print(f"cold compile of {name:36} {typical:7.2f} s")
 
 
-PARTS = {
-    f.__name__[5:]: f for f in (time_matmul, time_gemm, time_attention, time_ascend, time_rows)
-}
-PARTS["compile"] = time_compile
+PARTS = {name[5:]: part for name, part in globals().items() if name.startswith("time_")}
 
 
 def keep_freed_memory() -> None:
