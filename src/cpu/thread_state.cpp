@@ -62,7 +62,7 @@ std::set<Buffer> arrays_to_interleave(const Block& body) {
   });
   std::set<Buffer> found;
   for (const auto& [buffer, count] : votes) {
-    if (count > 0 && !pinned.contains(buffer)) found.insert(buffer);
+    if (count > 0 && !pinned.contains(storage(buffer))) found.insert(buffer);
   }
   return found;
 }
