@@ -138,7 +138,7 @@ double unpacked(const Matrix& bytes, Type code, int64_t row, int64_t column) {
 
 int64_t rows_of_each(const Matrix& weight) {
   if (weight.shape.size() < 2) throw ArgumentError(Loc::unknown(), "a weight must be N x K");
-  return weight.shape.end()[-2];
+  return weight.shape[weight.shape.size() - 2];
 }
 
 CodedModel encoded(const Matrix& x, const Coding& coding) {

@@ -16,7 +16,7 @@ Matrices outline(const Checker& call, const std::string& name, const Weight& wei
                             name, shape.size()));
   }
   return {.experts = shape.size() == 3 ? std::optional(shape[0]) : std::nullopt,
-          .rows = shape.end()[-2],
+          .rows = shape[shape.size() - 2],
           .columns = shape.back()};
 }
 
@@ -116,11 +116,11 @@ PreparedWeight copy_prepared(Call& call, const Weight& weight, Matrices w) {
 
 PreparedLayout::PreparedLayout(Format format, const Shape& shape, Type scale, int group,
                                int group_rows) {
-  const int64_t n = shape.end()[-2];
+  const int64_t n = shape[shape.size() - 2];
   const int64_t k = shape.back();
   const auto each = [&](Type type, int64_t rows, int64_t columns) {
     Part part{type, shape};
-    part.shape.end()[-2] = rows, part.shape.back() = columns;
+    part.shape[shape.size() - 2] = rows, part.shape.back() = columns;
     return part;
   };
   const Type code = traits(format).code;

@@ -91,7 +91,7 @@ double soft_max(std::initializer_list<double> limits) {
 }
 
 /// These constants are not fitted: they come from counting instructions and bytes.
-double estimate_widening(const RingRecipe& recipe, Sizes sizes, int processors) {
+double estimate_widening(const RingRecipe& recipe, const Sizes& sizes, int processors) {
   constexpr double kClocks = 1700;  // In a microsecond, like the next.
   constexpr double kL2Bytes = 5e6;
   constexpr double kWidening = 30;  // Clocks for the operand of one wgmma.
@@ -123,7 +123,7 @@ int64_t clusters_at_once(const Tiling& tiling, int processors) {
   return std::max(processors * of_132 / 132 / size, 1);
 }
 
-double estimate_microseconds(const RingRecipe& recipe, Sizes sizes, int processors) {
+double estimate_microseconds(const RingRecipe& recipe, const Sizes& sizes, int processors) {
   if (recipe.product.woven) return estimate_widening(recipe, sizes, processors);
   const Costs c = costs_of(recipe.product, sizes.m);
   const Tiling& t = recipe.tiling;

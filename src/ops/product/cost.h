@@ -8,6 +8,6 @@ namespace tilewright::ops {
 /// How many clusters find room, with one block on each multiprocessor.
 int64_t clusters_at_once(const Tiling& tiling, int processors);
 
-double estimate_microseconds(const RingRecipe& recipe, Sizes sizes, int processors);
+double estimate_microseconds(const RingRecipe& recipe, const Sizes& sizes, int processors);
 
 }  // namespace tilewright::ops

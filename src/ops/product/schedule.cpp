@@ -79,7 +79,7 @@ std::vector<Tiling> candidates(const Product& product, int64_t m) {
 }
 
 /// A cluster pays only where blocks are few: by dividing K, or by sparing L2 when all are busy.
-bool is_worth_its_cluster(const Tiling& t, Sizes sizes, int processors) {
+bool is_worth_its_cluster(const Tiling& t, const Sizes& sizes, int processors) {
   const int64_t tiles = pieces(sizes.m, t.rows) * pieces(sizes.n, t.columns);
   if (t.split > 1) return tiles * t.split <= int64_t{processors} * (sizes.m <= 128 ? 2 : 1);
   const int64_t rounds = t.neighbours() == 2 ? 2 : 1;
@@ -87,13 +87,13 @@ bool is_worth_its_cluster(const Tiling& t, Sizes sizes, int processors) {
   return t.neighbours() == 1 || (2 * tiles > processors && tiles <= most);
 }
 
-bool fits(const RingRecipe& recipe, Sizes sizes) {
+bool fits(const RingRecipe& recipe, const Sizes& sizes) {
   const Tiling& t = recipe.tiling;
   return recipe.is_possible() && pieces(sizes.k, recipe.depth()) >= t.split &&
          (recipe.has_rounds() || pieces(sizes.n, t.columns) <= kMostGridColumns);
 }
 
-Tiling fastest(const Product& product, Sizes sizes, int processors) {
+Tiling fastest(const Product& product, const Sizes& sizes, int processors) {
   Tiling best = adapted({128, 128}, product);  // It suits all but rows that are not yet quantised.
   double least = std::numeric_limits<double>::infinity();
   for (const Tiling& t : candidates(product, sizes.m)) {
@@ -105,7 +105,7 @@ Tiling fastest(const Product& product, Sizes sizes, int processors) {
   return best;
 }
 
-Tiling remembered(const Product& product, Sizes sizes, int processors) {
+Tiling remembered(const Product& product, const Sizes& sizes, int processors) {
   constexpr size_t kMostRemembered = 4096;
   thread_local std::multimap<std::array<int64_t, 4>, RingRecipe> chosen;
   const std::array<int64_t, 4> key{sizes.m, sizes.n, sizes.k, processors};
@@ -118,7 +118,7 @@ Tiling remembered(const Product& product, Sizes sizes, int processors) {
 }
 
 /// About 1.5 ms of FP8, in rows whose tiles fill every round.
-int64_t rows_at_once(const Tiling& t, Sizes sizes, int processors) {
+int64_t rows_at_once(const Tiling& t, const Sizes& sizes, int processors) {
   constexpr int64_t kProducts = 1'000'000'000'000;
   const int64_t clusters = clusters_at_once(t, processors);
   const int64_t across = t.clusters(sizes.m, sizes.n)[1];
@@ -127,7 +127,7 @@ int64_t rows_at_once(const Tiling& t, Sizes sizes, int processors) {
 }
 
 /// Reading an expert's weight twice costs more than some empty rows, so a tile has rows to spare.
-Tiling for_experts(const Product& product, Sizes sizes, int64_t experts, int processors) {
+Tiling for_experts(const Product& product, const Sizes& sizes, int64_t experts, int processors) {
   const int64_t rows = sizes.m + sizes.m / 2;
   const auto is_enough = [&](int columns) {
     return experts * pieces(sizes.n, columns) * pieces(sizes.m, 128) >= processors;
@@ -144,14 +144,14 @@ Tiling for_experts(const Product& product, Sizes sizes, int64_t experts, int pro
   return is_wide && RingRecipe{product, wide}.is_possible() ? wide : Tiling{128, 128};
 }
 
-void check_forced(const Product& product, const Tiling& t, Sizes sizes) {
+void check_forced(const Product& product, const Tiling& t, const Sizes& sizes) {
   if (!fits({product, t}, sizes))
     throw ArgumentError(Loc::unknown(), "the forced tiling does not suit this product");
 }
 
 }  // namespace
 
-Schedule choose_grouped_schedule(const Product& product, Sizes sizes, int64_t experts,
+Schedule choose_grouped_schedule(const Product& product, const Sizes& sizes, int64_t experts,
                                  int processors) {
   Schedule schedule = forced.value_or(Schedule{{}, -1, -1});
   Tiling& t = schedule.tiling;
@@ -162,7 +162,7 @@ Schedule choose_grouped_schedule(const Product& product, Sizes sizes, int64_t ex
   return schedule;
 }
 
-Schedule choose_schedule(const Product& product, Sizes sizes, int processors) {
+Schedule choose_schedule(const Product& product, const Sizes& sizes, int processors) {
   Schedule schedule = forced.value_or(Schedule{{}, -1, -1});
   Tiling& t = schedule.tiling;
   if (forced) {

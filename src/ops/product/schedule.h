@@ -19,9 +19,9 @@ struct Schedule {
   int64_t rows_at_once = -1;
 };
 
-Schedule choose_schedule(const Product& product, Sizes sizes, int processors);
+Schedule choose_schedule(const Product& product, const Sizes& sizes, int processors);
 /// For so many experts, each of which has about `sizes.m` rows.
-Schedule choose_grouped_schedule(const Product& product, Sizes sizes, int64_t experts,
+Schedule choose_grouped_schedule(const Product& product, const Sizes& sizes, int64_t experts,
                                  int processors);
 
 /// Numbers of rows, among which every tiling that any number gets is chosen.
