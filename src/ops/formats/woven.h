@@ -20,6 +20,8 @@ struct Woven {
   static bool suits(Format format) { return traits(format).code.bits < 8; }
   int bits() const { return traits(format).code.bits; }
   int per_word() const { return 32 / bits(); }
+  /// The columns in `kPadding` words.
+  int stretch() const { return kPadding * per_word(); }
   /// Of a register.
   int lanes() const { return 8 / bits(); }
   int64_t words(int64_t columns) const;

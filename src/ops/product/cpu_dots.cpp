@@ -20,7 +20,7 @@ struct Dots {
   Tile a, total;
 
   void add() const {
-    const int unit = o.product.woven ? kSide * o.product.woven->per_word() : kScaleGroup;
+    const int unit = o.product.woven ? o.product.woven->stretch() : kScaleGroup;
     const Expr units = ceil_div(length, unit);
     for (auto [i, each, k] : parallel(rows, units, unit)) {
       const Expr value = cast(a.type(), o.a(corner.top + i, start + each * unit + k));
@@ -63,7 +63,7 @@ struct Dots {
     const Tile words = shared("words", u32, {kSide, kSide});
     for (const Expr& panel : serial(ceil_div(min(o.n - corner.left, kColumns), kSide))) {
       for (const Expr& square : serial(squares)) {
-        const Expr from = square * (kSide * o.product.woven->per_word());
+        const Expr from = square * o.product.woven->stretch();
         prefetch(o.words_at(corner, (panel + 1) * kSide, start + from, kSide));
         transpose(o.words_at(corner, panel * kSide, start + from, kSide), words);
         for (const Expr& j : parallel(kSide)) add_column(words, j, panel * kSide + j, from);

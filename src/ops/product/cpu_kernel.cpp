@@ -37,7 +37,7 @@ Tile scaled_product(const Operands& o, const Tile& a, const Part& b, const Corne
 void widen_panel(const Operands& o, const Corner& corner, const Expr& column, const Expr& start,
                  const Tile& panels, const Expr& panel) {
   const Woven& woven = *o.product.woven;
-  const int depth = Woven::kPadding * woven.per_word();
+  const int depth = woven.stretch();
   const int group = woven.group > 0 ? woven.group : depth;
   const Tile words = shared("words", u32, {Woven::kPadding, kUsualColumns});
   const Tile scales = shared("scales", o.product.operand, {depth / group, kUsualColumns});
@@ -58,7 +58,7 @@ void widen_panel(const Operands& o, const Corner& corner, const Expr& column, co
 CpuRecipe CpuRecipe::fitting(const Product& product, bool has_few_rows, int64_t columns,
                              int64_t depth) {
   CpuRecipe recipe{product, has_few_rows, kUsualColumns, kScaleGroup};
-  if (product.woven) recipe.depth = Woven::kPadding * product.woven->per_word();
+  if (product.woven) recipe.depth = product.woven->stretch();
   if (product.is_scaled() || product.woven || has_few_rows) return recipe;
   if (round_up(columns, 48) < round_up(columns, kUsualColumns)) recipe.panel_columns = 48;
   const auto time = [&](int step) { return pieces(depth, step) * (step + kStepCost); };
