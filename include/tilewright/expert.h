@@ -67,6 +67,12 @@ class Ring {
 
 // Asynchronous copies and gemms
 
+/// A shared tile for which the compiler places no barrier and no fence. It is swizzled only if
+/// wgmma needs that.
+Tile shared_by_hand(std::string name, Type type, std::vector<Expr> shape, const Loc& loc = {});
+/// Once a barrier has followed it, TMA and wgmma may use what this thread stored in such a tile.
+void fence_proxy(const Loc& loc = {});
+
 struct TmaOptions {
   /// A hint: how soon the L2 cache should drop the data.
   enum Evict : uint8_t { Normal, First, Last };

@@ -1,11 +1,27 @@
 #include "cuda/descriptors.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "expr/linear.h"
 #include "ir/walk.h"
 
 namespace tilewright {
+namespace {
+
+/// A descriptor is its low word, as an `i32`, joined to a constant high word. To add all constants
+/// last, in 64 bits, takes one instruction, where a new pair of words takes three.
+Expr with_constants_last(const Expr& descriptor) {
+  if (descriptor->op != Op::Or) return descriptor;
+  Expr low = descriptor->args[0];
+  while (low->op == Op::Cast && low.type() != i32) low = low->args[0];
+  Linear word = read_linear(low);
+  const int64_t constants = descriptor->args[1]->integer + std::exchange(word.constant, 0);
+  return make_expr(Op::Add, u64,
+                   {make_expr(Op::Cast, u64, {word.build(i32)}), make_int(u64, constants)});
+}
+
+}  // namespace
 
 std::vector<Binding> hoist_descriptors(Launch& kernel) {
   const auto varies = [&](const Expr& e) {
@@ -31,7 +47,11 @@ std::vector<Binding> hoist_descriptors(Launch& kernel) {
   };
   kernel.body = rewrite(kernel.body, [&](const Stmt& stmt) -> Replacement {
     if (!is_call(stmt, Intrinsic::Wgmma)) return {};
-    return rewrite_exprs({stmt}, hoist);
+    Call call = *rewrite_exprs({stmt}, hoist).front().as<Call>();
+    // These are so short that issue slots set the pace. Others lose by the longer first sum.
+    if (call.matrix.n <= 64 && call.args[1]->op == Op::Address)
+      call.args[2] = with_constants_last(call.args[2]);
+    return Block{{std::move(call), stmt.loc()}};
   });
   return bases;
 }

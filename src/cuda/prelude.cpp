@@ -114,6 +114,13 @@ constexpr auto kDefinitions = std::to_array<Definition>({
      "narrow"},
     {"to_float4_e2m1fn", "DEVICE u8 to_float4_e2m1fn(float x) { return narrow<3, 1, 1, 7>(x); }",
      "narrow"},
+    // There and back, with no code between.
+    {"nearest_e2m1", R"(DEVICE float nearest_e2m1(float x) {
+  x = fminf(x, 6.0f);
+  const float size = fminf(fabsf(x), 6.0f);
+  const float unit = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000), 1.0f);
+  return copysignf(fmaf(unit, -0x1p22f, fmaf(unit, 0x1p22f, size)), x);
+})"},
     {"to_float8_e8m0fnu", R"(DEVICE u8 to_float8_e8m0fnu(float x) {
   const u32 size = __float_as_uint(x) & 0x7fffffff;
   if (size < 0x800000) return size >= 0x600000;

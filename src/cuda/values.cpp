@@ -266,6 +266,8 @@ std::string Values::call(const std::string& function, const std::vector<Expr>& a
 
 std::string Values::conversion(Type to, const Expr& value) {
   Type from = value.type();
+  if (to == f32 && from == e2m1 && value->op == Op::Cast && value->args[0].type() == f32)
+    return call(prelude_.use("nearest_e2m1"), value->args);
   std::string text = print(value, 0);
   if (from.is_float() && !is_native_float(from)) {
     text = format("{}({})", prelude_.use("from_" + from.name()), text);

@@ -421,8 +421,10 @@ Block plan_gemms(const Launch& kernel, const Context& context, FragmentLayouts& 
     BufferNode node = *buffer;
     if (seen.contains(buffer)) {
       node.panels = exposed_panels(buffer, kernel, required);
-    } else if (has_gemm || transposed.contains(buffer)) {
-      node.panels = required != nullptr ? *required : panels_for(node);
+    } else if (required != nullptr) {
+      node.panels = *required;
+    } else if ((has_gemm || transposed.contains(buffer)) && node.ordering != Ordering::Protocol) {
+      node.panels = panels_for(node);
     }
     if (node.panels.width_bytes != 0)
       body = replace_storage(body, buffer, std::make_shared<BufferNode>(node));

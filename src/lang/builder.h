@@ -158,6 +158,8 @@ class Builder {
   /// `finalize`. Meanwhile its elements are each thread's own partial results.
   Buffer allocate_reducer(std::string name, Type type, std::vector<Expr> shape, Reduction kind,
                           const Loc& loc);
+  /// A shared tile that gets no barriers or fences.
+  Buffer allocate_by_hand(std::string name, Type type, std::vector<Expr> shape, const Loc& loc);
   /// An mbarrier for each count of arrivals. They are ready when the kernel starts.
   Buffer allocate_barriers(std::string name, const std::vector<int64_t>& arrivals, const Loc& loc);
   /// The tensor at a byte address. Its shape and strides must be known before the launch.

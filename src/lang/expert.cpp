@@ -132,6 +132,12 @@ void wait_for_store_reads(int pending, const Loc& loc) {
   instruct(Intrinsic::TmaWaitRead, {pending}, loc);
 }
 
+Tile shared_by_hand(std::string name, Type type, std::vector<Expr> shape, const Loc& loc) {
+  return Tile(builder(loc).allocate_by_hand(std::move(name), type, std::move(shape), loc));
+}
+
+void fence_proxy(const Loc& loc) { instruct(Intrinsic::FenceProxy, {}, loc); }
+
 void prefetch(const Part& part, const Loc& loc) { builder(loc).prefetch(part.operand(), loc); }
 
 Expr rank_in_cluster(const Loc& loc) { return builder(loc).rank_in_cluster(loc); }

@@ -80,14 +80,22 @@ Expr Builder::rank_in_cluster(const Loc& loc) const {
 
 int Builder::cluster_size(const Loc& loc) const { return kernel("a cluster", loc).cluster_size(); }
 
+Buffer Builder::allocate_by_hand(std::string name, Type type, std::vector<Expr> shape,
+                                 const Loc& loc) {
+  check_collective("a tile that the program orders", loc);
+  count_statement(loc);
+  for (Expr& extent : shape) extent = resolve(as_index("a shape", extent, loc));
+  BufferNode node = *make_buffer(std::move(name), type, Scope::Shared, tile_shape(shape, loc), loc);
+  node.ordering = Ordering::Protocol;
+  Buffer tile = std::make_shared<BufferNode>(std::move(node));
+  define(tile);
+  return tile;
+}
+
 Buffer Builder::allocate_barriers(std::string name, const std::vector<int64_t>& arrivals,
                                   const Loc& loc) {
   check_collective("an mbarrier", loc);
-  BufferNode node = *make_buffer(std::move(name), u64, Scope::Shared,
-                                 tile_shape({Expr(std::ssize(arrivals))}, loc), loc);
-  node.ordering = Ordering::Protocol;
-  Buffer barriers = std::make_shared<BufferNode>(std::move(node));
-  define(barriers);
+  Buffer barriers = allocate_by_hand(std::move(name), u64, {std::ssize(arrivals)}, loc);
   for (int64_t i = 0; i < std::ssize(arrivals); ++i) {
     count_statement(loc);
     if (arrivals[i] < 1 || arrivals[i] > kMostArrivals) {
