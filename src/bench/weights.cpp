@@ -15,11 +15,15 @@ void set_weight(Step& step, const std::string& name, const RandomWeight& weight)
   const bool has_powers = format == Format::Fp8Block || format == Format::Mxfp4;
   step[name] = Input{codes.type, codes.shape};
   step[name + "_scales"] =
-      Input{scales.type, scales.shape, has_powers ? Input::Powers : Input::Scales};
+      scales.type.is_integer()
+          ? Input{scales.type, scales.shape, Input::Below, 32}
+          : Input{scales.type, scales.shape, has_powers ? Input::Powers : Input::Scales};
   if (format == Format::Int4)
     step[name + "_extra"] = Input{extra.type, extra.shape, Input::Below, 2};
-  if (format == Format::Nvfp4)
-    step[name + "_extra"] = Input{extra.type, extra.shape, Input::Scales};
+  if (ops::traits(format).code == e2m1) {
+    step[name + "_extra"] =
+        Input{extra.type, extra.shape, has_powers ? Input::Exactly : Input::Scales, 1};
+  }
   step[name + "_format"] = std::string(ops::traits(format).name);
   step[name + "_columns"] = weight.shape.back();
 }

@@ -18,6 +18,16 @@ inline Tensor declare_rows(KernelBuilder& kernel, const std::string& name, Type 
   return kernel.input(name, type, {rows, columns}, {kernel.dynamic(name + "_stride", i64), 1});
 }
 
+/// Opens a grid whose blocks get ready while the previous launch ends, and then do `action`.
+inline void launch_dependent(const Expr& blocks, int threads,
+                             const std::function<void(const Expr& block)>& action) {
+  for (const Expr& block : grid({blocks}, {.threads = threads})) {
+    allow_next_launch();
+    wait_for_previous_launch();
+    action(block);
+  }
+}
+
 /// A vector that is absent from the call if it has no type.
 class MaybeVector {
  public:
@@ -49,16 +59,11 @@ class LiveRows {
   void launch(int threads, const Blocks& blocks, const Action& action) const {
     constexpr int kMostBlocks = 4096;  // Few rows may be live, and even an idle block takes time.
     const Expr started = are_counted_ ? min(blocks(all_), kMostBlocks) : blocks(all_);
-    for (const Expr& first : grid({started}, {.threads = threads})) {
-      allow_next_launch();
-      wait_for_previous_launch();
-      if (are_counted_) {
-        const Expr rows = let("live", clamp(count_(0), 0, all_));
-        for (const Expr& block : serial(first, blocks(rows), kMostBlocks)) action(block, rows);
-      } else {
-        action(first, all_);
-      }
-    }
+    launch_dependent(started, threads, [&](const Expr& first) {
+      if (!are_counted_) return action(first, all_);
+      const Expr rows = let("live", clamp(count_(0), 0, all_));
+      for (const Expr& block : serial(first, blocks(rows), kMostBlocks)) action(block, rows);
+    });
   }
 
  private:

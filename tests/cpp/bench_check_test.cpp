@@ -65,7 +65,7 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
       {"prepare_weight", R"("weight": "fp32[20,136]", "format": "ternary")"},
       {"prepare_weight", R"("weight": "fp16[2,130,40]", "format": "fp8_tensor")"},
       {"linear", R"("x": "bf16[3,144]", "weight": "int32[20,32]", "weight_format": "nvfp4",
-                    "weight_columns": 144, "weight_scales": "e4m3[9,32] scales",
+                    "weight_columns": 144, "weight_scales": "int8[9,32] below 32",
                     "weight_extra": "fp32[20,1] scales", "x_format": "nvfp4")"},
       {"grouped_linear", R"("x": "bf16[3,9,48]", "weight": "bf16[3,24,48]",
                             "counts": "int32[3] below 9")"},

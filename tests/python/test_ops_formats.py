@@ -233,9 +233,38 @@ def test_the_stored_order_of_narrow_codes():
     int4 = ops.prepare_weight((packed(codes, 4), ones.bfloat16()), "int4")
     ternary = ops.prepare_weight((packed(torch.arange(64)[None] == 22, 2), ones), "ternary")
     words = [weight.codes.view(torch.uint32)[0].tolist() for weight in (mxfp4, int4, ternary)]
-    assert words[0] == [0x91918080, 0xB3B3A2A2, 0xD5D5C4C4, 0xF7F7E6E6] + [0] * 12
-    assert words[1] == [word ^ 0x88888888 for word in words[0]]
+    assert words[0] == [0x125C000C, 0x36DD248D, 0x5B5E490E, 0x7FDF6D8F] + [0] * 12
+    assert words[1] == [0x19190808, 0x3B3B2A2A, 0x5D5D4C4C, 0x7F7F6E6E] + [0x88888888] * 12
     assert words[2] == [0, 1 << 18] + [0] * 14
+    scales = torch.tensor([[2.0**-9, 448.0]]).to(ref.E4M3)
+    assert ops.prepare_weight((packed(codes, 4), scales, ones), "nvfp4").scales[:, 0].tolist() == [
+        -24,
+        118,
+    ]
+
+
+@pytest.mark.parametrize("rows", [4, 32])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_every_code_with_every_scale(target, format, rows):
+    """Negative ones, zeros and NaNs too."""
+    codes = packed((torch.arange(32) * 7 % 16).expand(256, 32), 4).view(torch.float4_e2m1fn_x2)
+    each = torch.arange(256, dtype=torch.uint8)[:, None]
+    parts = (
+        (each.view(ref.E8M0),)
+        if format == "mxfp4"
+        else (each.repeat(1, 2).view(ref.E4M3), torch.ones(1))
+    )
+    weight = ops.prepare_weight((codes, *parts), format)
+    probes = torch.eye(32).bfloat16().split(rows)
+    seen = torch.cat([ops.linear(x, weight, out_dtype="float32") for x in probes])
+    expected = (ref.values_of(codes) * ref.values_of(parts[0][:, :1])).float()
+    torch.testing.assert_close(seen.T, expected, rtol=0, atol=2.0**-126, equal_nan=True)
+
+
+def test_a_row_of_mxfp4_may_have_scales_far_apart(target):
+    scales = torch.tensor([[2.0**100, 2.0**-20], [2.0, 2.0**-120]])
+    weight = ops.prepare_weight((packed(torch.full((2, 64), 3), 4), scales.to(ref.E8M0)), "mxfp4")
+    assert_equal(ops.linear(torch.eye(64).bfloat16()[::32], weight).T, 1.5 * scales)
 
 
 def test_bad_arguments():

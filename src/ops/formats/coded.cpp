@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ops/formats/kernels.h"
+#include "support/check.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
@@ -43,30 +44,18 @@ void check_pairs(const Checker& call, Format format, int64_t columns) {
   }
 }
 
-Strided measure(Call& call, const Strided& x, bool sums, double divisor, double least,
-                const Strided& live_rows) {
-  const Strided sizes = call.workspace(f32, 1, x.rows());
-  if (x.rows() > 0) {
-    call.launch(MeasureRecipe{x.type, sums, !live_rows.is_absent()},
-                {x, sizes.flat(), divisor, least, live_rows.flat()});
-  }
-  return sizes;
-}
-
-/// The ternary one is the mean magnitude.
-Strided outer_scales(Call& call, const Strided& x, const Coding& coding, const Strided& live_rows) {
+/// One for each matrix. The ternary one is the mean magnitude.
+Strided outer_scales(Call& call, const Strided& x, const Coding& coding) {
   const double range = traits(coding.format).outer_range;
-  if (coding.has_outer_by_row())
-    return measure(call, x, false, range, coding.least_outer(), live_rows);
   const bool sums = coding.format == Format::Ternary;
   const int64_t each = coding.matrix_rows.value_or(x.rows());
-  const Strided by_row = measure(call, x, sums, 1, 0, {});
+  const Strided by_row = measure(call, x, sums, 1, 0);
   Strided by_matrix =
       dense_matrix(by_row.data, f32, x.device, x.rows() / std::max<int64_t>(each, 1), each);
   // So that one kernel serves any number of rows.
   if (by_matrix.rows() == 1) by_matrix.strides[0] = round_up(each, 4);
   const auto count = static_cast<double>(std::max<int64_t>(each * x.columns(), 1));
-  Strided outer = measure(call, by_matrix, sums, sums ? count : range, coding.least_outer(), {});
+  Strided outer = measure(call, by_matrix, sums, sums ? count : range, coding.least_outer());
   outer.shape = by_matrix.shape, outer.strides = {1, 0};
   return outer;
 }
@@ -150,18 +139,17 @@ Coded allocate_coded(Call& call, const Coding& coding, Type input, int64_t rows,
   const Format format = coding.format;
   const Type code = format == Format::Ternary ? i8 : traits(format).code;
   check_pairs(call, format, columns);
-  Coded coded{
-      format, columns,
-      code.bits == 4 ? call.workspace(u8, rows, columns / 2) : call.workspace(code, rows, columns),
-      coding.group};
   const int64_t each = std::max<int64_t>(coding.matrix_rows.value_or(rows), 1);
-  if (coding.group == 0) {
-    if (format == Format::Fp8Tensor) coded.group_rows = kScaleGroup;
-    if (!coding.has_outer_by_row()) return coded;
+  const Type element = coding.decoded.value_or(code);
+  Coded coded{format, columns,
+              element.bits == 4 ? call.workspace(u8, rows, columns / 2)
+                                : call.workspace(element, rows, columns),
+              coding.group};
+  if (coding.has_outer_by_row())
     coded.outer =
         coding.matrix_rows ? call.workspace(f32, rows / each, each) : call.workspace(f32, 1, rows);
-    return coded;
-  }
+  if (format == Format::Fp8Tensor) coded.group_rows = kScaleGroup;
+  if (coding.group == 0 || coding.decoded) return coded;
   const int64_t groups = pieces(columns, coding.group);
   if (format != Format::Fp8Block) {
     coded.scales = call.workspace(coding.scale_type(input), rows, groups);
@@ -177,15 +165,21 @@ Coded allocate_coded(Call& call, const Coding& coding, Type input, int64_t rows,
 }
 
 Strided requested_scales(const Coded& coded) {
-  if (!coded.scales.is_absent()) return coded.scales;
+  if (coded.outer.is_absent()) return coded.scales;
   return dense_matrix(coded.outer.data, f32, coded.outer.device, coded.codes.rows(), 1);
+}
+
+Strided measure(Call& call, const Strided& x, bool sums, double divisor, double least) {
+  const Strided sizes = call.workspace(f32, 1, x.rows());
+  if (x.rows() > 0) call.launch(MeasureRecipe{x.type, sums}, {x, sizes.flat(), divisor, least});
+  return sizes;
 }
 
 Coded encode(Call& call, const Strided& x, const Coding& coding, const Strided& live_rows) {
   Coded coded = allocate_coded(call, coding, x.type, x.rows(), x.columns());
+  if (x.columns() == 0 && coding.has_outer_by_row()) call.clear(coded.outer.flat());
   if (const std::optional<Request> request = coding.request(x.columns())) {
     const Strided scales = requested_scales(coded);
-    if (x.columns() == 0) call.clear(scales.flat());
     // No block of rows may straddle two matrices.
     const int64_t rows = coded.group_rows > 1 ? *coding.matrix_rows : x.rows();
     const int64_t blocks = pieces(rows, coded.group_rows);
@@ -195,28 +189,38 @@ Coded encode(Call& call, const Strided& x, const Coding& coding, const Strided& 
     }
     return coded;
   }
+  if (coding.has_outer_by_row()) {
+    TILE_CHECK(coding.format == Format::Nvfp4 && coding.decoded == bf16);
+    if (!x.is_empty()) {
+      call.launch(RoundToNvfp4Recipe{x.type, x.columns(), !live_rows.is_absent()},
+                  {x, coded.codes, coded.outer.flat(), coding.least_outer(), live_rows.flat()});
+    }
+    return coded;
+  }
   int64_t sharers = 1;
   if (traits(coding.format).outer_range > 0) {
-    coded.outer = outer_scales(call, x, coding, live_rows);
-    if (coded.outer.strides[1] == 0) sharers = coded.outer.columns();
+    coded.outer = outer_scales(call, x, coding);
+    sharers = coded.outer.columns();
   }
   if (x.is_empty()) return coded;
   call.launch(
       EncodeRecipe{coding.format, x.type, coding.scale_type(x.type),
-                   coding.group > 0 ? coding.group : kScaleGroup, !live_rows.is_absent()},
+                   coding.group > 0 ? coding.group : kScaleGroup, coding.decoded,
+                   !live_rows.is_absent()},
       {x, coded.codes, coded.scales, coded.zeros, coded.outer.flat(), sharers, live_rows.flat()});
   return coded;
 }
 
-Strided decode(Call& call, const Coded& coded, Type to, const Strided& live_rows) {
+Strided decode(Call& call, const Coded& coded, Type to) {
+  if (coded.codes.type == to) return coded.codes;
   const Strided result = call.workspace(to, coded.codes.rows(), coded.columns);
   if (result.is_empty()) return result;
   const Strided& scales = coded.scales;
   const Strided& zeros = coded.zeros;
   call.launch(DecodeRecipe{traits(coded.format).code, scales.maybe_type(), !zeros.is_absent(),
-                           coded.group, to, !live_rows.is_absent()},
+                           coded.group, to},
               {call.dense(coded.codes), scales.flat(), scales.strides[0], scales.strides[1],
-               zeros.flat(), zeros.strides[0], zeros.strides[1], result, live_rows.flat()});
+               zeros.flat(), zeros.strides[0], zeros.strides[1], result});
   return result;
 }
 

@@ -28,10 +28,12 @@ Coded allocate_coded(Call& call, const Coding& coding, Type input, int64_t rows,
 /// Where a request's quantiser puts its scales.
 Strided requested_scales(const Coded& coded);
 
-// `live_rows` may be absent.
+/// What `MeasureRecipe` gives.
+Strided measure(Call& call, const Strided& x, bool sums, double divisor, double least);
+/// `live_rows` may be absent.
 Coded encode(Call& call, const Strided& x, const Coding& coding, const Strided& live_rows = {});
 /// All but the outer scales.
-Strided decode(Call& call, const Coded& coded, Type to, const Strided& live_rows = {});
+Strided decode(Call& call, const Coded& coded, Type to);
 
 /// Integers of 8 or 4 bits as bytes, perhaps transposed.
 Strided as_bytes(Call& call, const Strided& integers, Type type, bool transposes);

@@ -32,7 +32,7 @@ bool Coding::has_outer_by_row() const {
 }
 
 std::optional<Request> Coding::request(int64_t columns) const {
-  Scheme scheme{.code = traits(format).code};
+  Scheme scheme{.code = traits(format).code, .decoded = decoded};
   if (format == Format::Fp8Block) {
     scheme.group_rows = matrix_rows ? kScaleGroup : 1;
   } else if (format == Format::Mxfp4) {

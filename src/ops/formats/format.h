@@ -37,6 +37,8 @@ struct Coding {
   std::optional<int64_t> matrix_rows;
   std::optional<double> amax_floor;
   int group = traits(format).group;
+  /// If there is one, `encode` gives at once the floats that `decode` would make of its codes.
+  std::optional<Type> decoded;
 
   bool has_outer_by_row() const;
   /// What the quantisers of `quantize` would be asked, if they have this format.

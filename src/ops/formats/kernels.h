@@ -1,4 +1,4 @@
-// The kernels that code and decode matrices. Each takes its `LiveRows` last.
+// The kernels that code and decode matrices.
 #pragma once
 
 #include "ops/formats/format.h"
@@ -10,22 +10,33 @@ namespace tilewright::ops {
 struct MeasureRecipe {
   Type input;
   bool sums;
-  bool counts_rows;
 
   Kernel build() const;
   bool operator==(const MeasureRecipe&) const = default;
 };
 
 /// For the formats that no `Scheme` has. Takes `x`, the codes, the scales, the zeros, the outer
-/// scales, and how many rows share one of those. Ternary codes get a byte each.
+/// scales, how many rows share one of those, and the `LiveRows`. Ternary codes get a byte each.
 struct EncodeRecipe {
   Format format;
   Type input, scale;
   int group;
+  std::optional<Type> decoded;  ///< As in a `Coding`.
   bool counts_rows;
 
   Kernel build() const;
   bool operator==(const EncodeRecipe&) const = default;
+};
+
+/// For activations, each row of which has an outer scale. Takes `x`, the decoded values as `bf16`,
+/// the outer scales, the least of those, and the `LiveRows`.
+struct RoundToNvfp4Recipe {
+  Type input;
+  int64_t columns;
+  bool counts_rows;
+
+  Kernel build() const;
+  bool operator==(const RoundToNvfp4Recipe&) const = default;
 };
 
 /// Gives `(code - zero) * scale`. Takes the codes, the scales and the zeros with their strides, and
@@ -36,13 +47,12 @@ struct DecodeRecipe {
   bool has_zeros;
   int group;
   Type out;
-  bool counts_rows;
 
   Kernel build() const;
   bool operator==(const DecodeRecipe&) const = default;
 };
 
-/// Gives bytes that are the transposed codes. It takes those and the result, and no `LiveRows`.
+/// Gives bytes that are the transposed codes. It takes those and the result.
 struct TransposeRecipe {
   Type code;
 

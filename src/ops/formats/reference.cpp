@@ -104,6 +104,32 @@ Group nvfp4_group(double amax, double outer) {
   return {scale, 0, scale == 0 ? 0 : in_f32(1 / in_f32(scale * outer))};
 }
 
+/// With the scales that `Woven` says.
+CodedModel as_stored(CodedModel model) {
+  if (model.format == Format::Nvfp4) {
+    model.code = [given = model](int64_t i, int64_t k) {
+      const double scale = given.scale(i, k);
+      return scale == 0 ? 0 : given.code(i, k) * (scale < 0 ? -1 : 1);
+    };
+    model.scale = [given = model.scale](int64_t i, int64_t k) {
+      int exponent = 0;
+      const double half = std::frexp(std::abs(given(i, k)), &exponent);
+      return std::isnan(half) ? 127 : (half == 0 ? -128 : 8 * (exponent + 4) + 16 * half);
+    };
+  } else if (model.format == Format::Mxfp4) {
+    const auto outer = remembering([given = model](int64_t i) {
+      double largest = 2;
+      for (int64_t k = 0; k < given.columns && !std::isnan(largest);
+           k += traits(given.format).group)
+        largest = std::max(given.scale(i, k), largest);
+      return largest / 2;
+    });
+    model.outer = [=](int64_t i, int64_t) { return outer(i); };
+    model.scale = [=, given = model.scale](int64_t i, int64_t k) { return given(i, k) / outer(i); };
+  }
+  return model;
+}
+
 /// A word of woven codes. It may be any if a ternary code depends on the last bits of the mean.
 Expected woven_word(const CodedModel& model, const Matrix* floats, int64_t row, int64_t word) {
   const Woven woven{model.format};
@@ -116,7 +142,8 @@ Expected woven_word(const CodedModel& model, const Matrix* floats, int64_t row, 
         std::abs(std::abs(floats->at(row, k)) / model.outer(row, k) - 0.5) < kMeanSlack)
       return kAnything;
     const auto bits = code.is_float() ? encode(code, value) : static_cast<int64_t>(value);
-    all |= ((bits & ((1 << code.bits) - 1)) ^ woven.flipped()) << field * code.bits;
+    for (int bit = 0; bit < code.bits; ++bit)
+      all |= ((bits ^ woven.flipped()) >> bit & 1) << woven.position_of(k, bit);
   }
   return {static_cast<double>(static_cast<int32_t>(all))};
 }
@@ -214,7 +241,10 @@ CodedModel weight_model(const KnownOperand& weight) {
   CodedModel model = with_unit_scales(format, weight.columns);
   model.code = [woven, words = weight.values.at](int64_t i, int64_t k) {
     const auto word = static_cast<int64_t>(words(i, woven.word_of(k)));
-    return from_bits(traits(woven.format).code, word >> woven.shift_of(k) ^ woven.flipped());
+    int64_t bits = woven.flipped();
+    for (int bit = 0; bit < woven.bits(); ++bit)
+      bits ^= (word >> woven.position_of(k, bit) & 1) << bit;
+    return from_bits(traits(woven.format).code, bits);
   };
   const int64_t groups = rows_of_each(*weight.scales);
   const auto transposed = [=,
@@ -227,8 +257,14 @@ CodedModel weight_model(const KnownOperand& weight) {
   }
   model.scale = transposed(*weight.scales);
   if (weight.extra && format == Format::Int4) model.zero = transposed(*weight.extra);
-  if (weight.extra && format == Format::Nvfp4)
+  if (weight.extra && format != Format::Int4)
     model.outer = coarse(*weight.extra, weight.values.rows());
+  if (format == Format::Nvfp4) {
+    model.scale = [stored = model.scale](int64_t i, int64_t k) {
+      const auto byte = static_cast<int>(stored(i, k));
+      return std::ldexp(8 + (byte & 7), (byte >> 3) - 9);
+    };
+  }
   return model;
 }
 
@@ -245,7 +281,8 @@ Reference prepare_weight_reference(const KnownOperand& weight, std::string_view 
   Coding coding{format, n};
   if (format == Format::Int4)
     coding.group = static_cast<int>(std::clamp<int64_t>(group.value_or(128), 32, 128));
-  const CodedModel model = weight.scales ? as_given(weight, coding) : encoded(given, coding);
+  const CodedModel model =
+      as_stored(weight.scales ? as_given(weight, coding) : encoded(given, coding));
   const bool is_by_row = weight.scales ? weight.scales->rows() == given.rows() && n > 1 &&
                                              weight.scales->shape.size() == given.shape.size()
                                        : format == Format::Fp8Row;

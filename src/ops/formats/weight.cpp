@@ -44,7 +44,7 @@ std::array<Strided, 3> read_prepared(Call& call, const std::string& name, const 
   w.format = format, w.columns = weight.columns;
   const int64_t scale_rows = weight.scales->shape.end()[-2];
   const int group = group_of(format, w.columns, scale_rows);
-  const Type scale = Coding{format}.scale_type(weight.scales->type);
+  const Type scale = Woven{format}.stored(Coding{format}.scale_type(weight.scales->type));
   w.block_rows = scale_rows == pieces(w.rows, kScaleGroup) ? kScaleGroup : 1;
   if (Woven::suits(format)) w.woven = Woven{format, scale, group};
 
@@ -88,6 +88,29 @@ void fill(Call& call, const Strided& from, const Array& to) {
   call.gather(from, target);
 }
 
+void weave(Call& call, Coded coded, const PreparedWeight& to) {
+  const Format format = coded.format;
+  const Strided given = coded.scales;
+  // Half of a row's largest scale, and at least 1, so that no stored scale is over 2.
+  if (format == Format::Mxfp4) coded.outer = measure(call, call.rows(given), false, 2, 1);
+  if (traits(format).code == e2m1)
+    coded.scales = call.workspace(to.scales.type, given.rows(), given.columns());
+  if (!coded.codes.is_empty()) {
+    const auto bits = static_cast<int>(8 * coded.codes.columns() / coded.columns);
+    const auto of_e2m1 = [&](const Strided& part) {
+      return traits(format).code == e2m1 ? part : Strided();
+    };
+    call.launch(WeaveRecipe{{.format = format, .group = coded.group}, bits},
+                {coded.codes.as(u8), as_matrix(to.codes).as(u32), of_e2m1(given).flat(),
+                 given.strides[0], given.strides[1],
+                 format == Format::Mxfp4 ? coded.outer.flat() : Strided(), of_e2m1(coded.scales)});
+  }
+  if (coded.group == 0) return fill(call, coded.outer, to.scales);
+  transpose_groups(call, coded.scales, to.scales);
+  format == Format::Int4 ? transpose_groups(call, coded.zeros, to.extra)
+                         : fill(call, coded.outer, to.extra);
+}
+
 /// It ends with a copy, which lets no later kernel start early.
 template <class Fill>
 PreparedWeight prepare(Call& call, Format format, int64_t columns, const PreparedLayout& layout,
@@ -129,9 +152,8 @@ PreparedLayout::PreparedLayout(Format format, const Shape& shape, Type scale, in
   if (code == e4m3) parts[1] = each(f32, pieces(n, group_rows), pieces(k, kScaleGroup));
   if (Woven::suits(format)) parts[0] = each(i32, n, Woven{format}.words(k));
   if (code.bits != 4) return;
-  parts[1] = each(scale, pieces(k, group), round_up(n, Woven::kPadding));
-  if (format == Format::Int4) parts[2] = {i8, parts[1].shape};
-  if (format == Format::Nvfp4) parts[2] = outer;
+  parts[1] = each(Woven{format}.stored(scale), pieces(k, group), round_up(n, Woven::kPadding));
+  parts[2] = format == Format::Int4 ? Part{i8, parts[1].shape} : outer;
 }
 
 int group_of(Format format, int64_t columns, int64_t groups) {
@@ -176,8 +198,7 @@ Matrices read_weight(Call& call, const std::string& name, const Weight& weight) 
     w.factors = scales.flat();
   } else {
     w.scales = by_expert(scales);
-    if (w.format == Format::Int4) w.zeros = by_expert(extra);
-    if (w.format == Format::Nvfp4) w.factors = extra.flat();
+    w.format == Format::Int4 ? w.zeros = by_expert(extra) : w.factors = extra.flat();
   }
   return w;
 }
@@ -212,17 +233,9 @@ PreparedWeight prepare_weight(const Weight& weight, std::string_view name,
   const PreparedLayout layout(format, with_columns(weight.values, w.columns), coded.scales.type,
                               coded.group, w.block_rows);
   return prepare(call, format, w.columns, layout, [&](const PreparedWeight& to) {
-    if (!Woven::suits(format)) {
-      fill(call, coded.codes, to.codes);
-    } else if (!coded.codes.is_empty()) {
-      const auto bits = static_cast<int>(8 * coded.codes.columns() / coded.columns);
-      call.launch(WeaveRecipe{{format}, bits}, {coded.codes.as(u8), as_matrix(to.codes).as(u32)});
-    }
-    if (traits(format).code == e4m3) return fill(call, w.block_scales, to.scales);
-    if (coded.group == 0) return fill(call, coded.outer, to.scales);
-    transpose_groups(call, coded.scales, to.scales);
-    if (format == Format::Int4) transpose_groups(call, coded.zeros, to.extra);
-    if (format == Format::Nvfp4) fill(call, coded.outer, to.extra);
+    if (Woven::suits(format)) return weave(call, coded, to);
+    fill(call, coded.codes, to.codes);
+    fill(call, traits(format).code == e4m3 ? w.block_scales : coded.outer, to.scales);
   });
 }
 

@@ -2,7 +2,13 @@
 //
 // Four threads share each row of an operand that is in registers. So a *run* of 16 bytes has a word
 // for each, and a word has the codes of four registers, each code in the lane where it will end up.
-// Of 4-bit codes, thread 1 gets these, from the lowest bits on: 2, 10, 18, 26, 3, 11, 19, 27.
+// Of int4, thread 1 gets these, from the lowest bits on: 2, 10, 18, 26, 3, 11, 19, 27. The bits of
+// an `e2m1` are scattered, so that a rotation of the word puts them where a `bf16` has them.
+//
+// The scales of `e2m1` are stored so that one integer multiply-add makes each a `bf16` factor:
+// - MXFP4's are at most 2. A row with larger ones is divided by an outer scale of its own.
+// - NVFP4's are bytes `8 e + f`, for `(1 + f / 8) * 2^(e - 6)`; 127 is a NaN. A scale that was zero
+//   or negative has passed that on to its codes.
 #pragma once
 
 #include "ops/formats/format.h"
@@ -26,6 +32,8 @@ struct Woven {
   int lanes() const { return 8 / bits(); }
   int64_t words(int64_t columns) const;
   bool has_zeros() const { return format == Format::Int4; }
+  /// What a checkpoint's scales of that type are stored as.
+  Type stored(Type given) const { return format == Format::Nvfp4 ? i8 : given; }
   /// The widened values are too large by this factor, which is cheaper to remove from their sum.
   double gain() const;
   /// What is stored is the code, exclusive-or this. Integers then count up from their least.
@@ -40,11 +48,9 @@ struct Woven {
   Index register_of(const Index& k) const {
     return k / (4 * lanes()) % 4;
   }
-  template <class Index>
-  Index shift_of(const Index& k) const {
-    return k % lanes() * (32 / lanes()) + register_of(k) * bits();
-  }
-  /// The column of a word's code, counted from its lowest bits.
+  /// Where in its word a bit of that code is.
+  int position_of(int64_t k, int bit) const;
+  /// The column of one of a word's codes.
   template <class Index>
   Index column_of(const Index& word, int field) const {
     return word / 4 * (4 * per_word()) + word % 4 * lanes() + field % 4 * 4 * lanes() + field / 4;
@@ -54,15 +60,21 @@ struct Woven {
   struct Source {
     Expr word, scale, zero;
   };
-  /// The value that column `k` has in the type that is multiplied, as an `f32` or an `i32`.
+  /// The number that a stored scale stands for.
+  Expr scale_of(const Expr& stored) const;
+  /// The value that column `k` has in the type that is multiplied, as an `f32` or an `i32`. The
+  /// source has the `scale_of` its group.
   Expr value(Type operand, const Source& source, const Expr& k) const;
-  /// Those of the `lanes` columns from `k` on, packed in that type. It is quicker on a GPU.
+  /// Those of the `lanes` columns from `k` on, packed in that type, from the scale as it is stored.
+  /// It is quicker on a GPU.
   Expr widen(Type operand, const Source& source, const Expr& k) const;
 
   bool operator==(const Woven&) const = default;
 };
 
-/// Takes bytes that hold codes of `bits` bits each, and the words.
+/// Takes bytes that hold codes of `bits` bits each, and the words. For `e2m1` it also takes the
+/// given scales with their strides, MXFP4's outer scales, and a row for the stored scales of each
+/// row.
 struct WeaveRecipe {
   Woven woven;
   int bits;

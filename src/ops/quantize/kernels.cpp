@@ -18,7 +18,7 @@ class Groups {
   Groups(KernelBuilder& kernel, const Scheme& scheme, const Expr& rows, int64_t columns)
       : scheme_(scheme),
         across_(pieces(columns, scheme.group)),
-        codes_(kernel.input("codes", scheme.code, {rows, columns})),
+        codes_(kernel.input("codes", scheme.decoded.value_or(scheme.code), {rows, columns})),
         scales_(kernel, "scales", scheme.scale),
         least_amax_(kernel.scalar("least_amax", f32)) {}
 
@@ -42,17 +42,15 @@ class Groups {
       scale(i) = scheme_.scale_for(largest(i), least_amax_);
       inverse(i) = scheme_.inverse_for(largest(i), least_amax_);
     }
+    const bool applies_scales = in_place != nullptr || scheme_.applies_scales();
+    const Tensor& out = in_place != nullptr ? *in_place : codes_;
     work.for_each([&](const Expr& i, const Expr& j) {
       const Expr code = scheme_.encode(x(i, j), inverse(i));
-      for (Taken _ : when(first + i < end)) {
-        if (in_place != nullptr) {
-          (*in_place)(row(first + i, j), column(first + i, j)) = cast(f32, code) * scale(i);
-        } else {
-          codes_(row(first + i, j), column(first + i, j)) = code;
-        }
-      }
+      for (Taken _ : when(first + i < end))
+        out(row(first + i, j), column(first + i, j)) =
+            applies_scales ? cast(f32, code) * scale(i) : code;
     });
-    if (in_place != nullptr) return;
+    if (applies_scales) return;
     for (const Expr& i : parallel(work.height())) {
       for (Taken _ : when(first + i < end))
         scales_((first + i) / across_, (first + i) % across_) = scale(i);

@@ -1,6 +1,8 @@
 // The arithmetic of quantising one group.
 #pragma once
 
+#include <optional>
+
 #include "tilewright/expr.h"
 
 namespace tilewright::ops {
@@ -11,6 +13,11 @@ struct Scheme {
   bool power_of_two = true;
   int64_t group = 128;  ///< The columns that share a scale.
   int group_rows = 1;
+  /// If there is one, the codes are written as floats of this type.
+  std::optional<Type> decoded;
+
+  /// Whether those floats are multiplied by their scales, which are then not written.
+  bool applies_scales() const { return decoded && power_of_two; }
 
   double largest_code() const;
   /// What a kernel is given for a floor. Below it, a scale or its inverse would not be normal.
