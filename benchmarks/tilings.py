@@ -26,7 +26,7 @@ WIDENED = ["int4", "mxfp4", "nvfp4", "ternary"]
 def tiles_for(kind, m):
     swapped = [rows for rows in (8, 16, 32, 48) if m <= rows < 2 * max(m, 8)]
     if kind in WIDENED:
-        swapped += [rows for rows in (64, 96, 128, 192, 256) if m >= 32 and rows < m + 64]
+        swapped += [rows for rows in (64, 96, 128, 160, 192, 256) if m >= 32 and rows < m + 64]
         return list(itertools.product(swapped, (64, 128)))
     tiles = list(itertools.product(swapped, (64, 128)))
     tiles += [(64, columns) for columns in (32, 48, 64, 80, 96, 112, 128, 192) if m >= 32]
@@ -46,7 +46,7 @@ def candidates(kind, m, n):
         is_idle = blocks < 48 and split < 4
         is_wasteful |= split > 1 and (columns not in (64, 128, 192) or residents > 2)
         if not (is_wasteful or is_tiny or is_idle) and residents <= (
-            3 if m <= 32 else 2 if m <= 256 else 1
+            3 if m <= 32 and kind not in WIDENED else 2 if m <= 256 else 1
         ):
             clusters = [(1, 1)]
             can_share = split == residents == 1 and kind not in WIDENED

@@ -99,6 +99,23 @@ def test_each_tiling_with_whole_and_short_tiles(tiling, format, monkeypatch):
     result = ops.grouped_linear(x, weight, counts)
     assert_grouped(result, x, values, format, back_to_back(counts, len(x)))
     assert ops.grouped_linear(x, weight, 0 * counts).shape == result.shape
+    if format == "fp8_block":
+        codes = ops.quantize(x)
+        assert_equal(ops.grouped_linear(codes, weight, counts), result)
+        assert_no_remarks(lambda: ops.grouped_linear(codes, weight, counts), monkeypatch)
+    assert_no_remarks(lambda: ops.grouped_linear(x, weight, counts), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "tiling", [(16, 64, 2, 2, 1, 1), (32, 128, 3, 1, 1, 1)], indirect=True, ids=str
+)
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+def test_a_cluster_divides_k_of_one_tile_after_another(tiling, format, monkeypatch):
+    counts = ints(tiling[0] + 7, 0, 3, 1)
+    weight, values = experts_of(format, 4, tiling[1] + 24, 784)
+    x = ref.varied(int(counts.sum()), 784)
+    result = ops.grouped_linear(x, weight, counts)
+    assert_grouped(result, x, values, format, back_to_back(counts, len(x)))
     assert_no_remarks(lambda: ops.grouped_linear(x, weight, counts), monkeypatch)
 
 

@@ -83,6 +83,8 @@ Costs costs_of(const Product& product, int64_t rows) {
   };
 }
 
+double real(int64_t count) { return static_cast<double>(count); }
+
 /// Limits that are near each other cost more than the largest alone.
 double soft_max(std::initializer_list<double> limits) {
   double sum = 0;
@@ -90,28 +92,41 @@ double soft_max(std::initializer_list<double> limits) {
   return std::sqrt(std::sqrt(sum));
 }
 
-/// These constants are not fitted: they come from counting instructions and bytes.
+/// A woven `b` is bound by the instructions that widen it. One fit serves all its formats.
 double estimate_widening(const RingRecipe& recipe, const Sizes& sizes, int processors) {
-  constexpr double kClocks = 1700;  // In a microsecond, like the next.
-  constexpr double kL2Bytes = 5e6;
-  constexpr double kWidening = 30;  // Clocks for the operand of one wgmma.
+  constexpr ByArea kIssue{0.0189, 1.72e-4};  // A multiprocessor's time for one wgmma, by its rows.
+  constexpr double kChain = 0.0244;          // And a warpgroup's, if it has the tensor cores alone.
+  constexpr double kLatency = 1.25;
+  constexpr double kL2Byte = 6.87e-8;
+  constexpr ByArea kBlock{0.649, 2.21e-4};
+  // For each element of a tile: in a persistent block's first and later rounds, and if K is split.
+  constexpr double kFirstRound = 2.21e-4;
+  constexpr double kRound = 5.9e-5;
+  constexpr double kSplit = 3.45e-4;
+  // The next launch cannot get ready early where blocks fill a multiprocessor, or one takes it all.
+  constexpr double kCrowded = 0.856;
+  constexpr double kAlone = 0.383;
+  // For each block of a cluster, if all the blocks outnumber the processors.
+  constexpr double kLargeCluster = 0.226;
   const Tiling& t = recipe.tiling;
   const auto [down, across] = t.clusters(sizes.m, sizes.n);
+  const int64_t blocks = down * across * t.split;
   const int64_t load = pieces(down * across, clusters_at_once(t, processors));
-  const auto waves = static_cast<double>(pieces(load, t.residents));
-  const auto steps = static_cast<double>(pieces(pieces(sizes.k, recipe.depth()), t.split));
+  const double waves = real(pieces(load, t.residents));
+  const double steps = real(pieces(pieces(sizes.k, recipe.depth()), t.split));
   const double wgmmas = steps * 4 * recipe.depth() / recipe.piece();
-  const double multiplying = 0.55 * t.rows;
   const double area = t.rows * t.columns;
-  return soft_max({
-             static_cast<double>(load) * t.columns / 64 * wgmmas *
-                 std::max(kWidening, multiplying) / kClocks,
-             waves * wgmmas * (kWidening + std::max(16.0, multiplying / 2)) / kClocks,
-             static_cast<double>(down * across * t.split) * steps * recipe.stage_bytes() / kL2Bytes,
-             static_cast<double>(sizes.n * sizes.k) / recipe.product.woven->per_word() * 4 /
-                 kMemoryBytes,
-         }) +
-         waves * (0.3 + 1e-4 * area + (t.split > 1 ? 0.5 + 3e-4 * area : 0));
+
+  double time = soft_max({
+      real(load) * t.columns / 64 * wgmmas * kIssue(t.rows),
+      waves * wgmmas * kChain,
+      waves * steps * kLatency / recipe.stages(),
+      real(blocks) * steps * recipe.stage_bytes() * kL2Byte,
+  });
+  time += t.is_persistent() ? (kFirstRound + (waves - 1) * kRound) * area : waves * kBlock(area);
+  if (t.split > 1) time += waves * kSplit * area;
+  if (t.split > 2 && blocks > processors) time += kLargeCluster * t.split;
+  return time + (load >= t.residents ? kCrowded : 0) + (t.residents == 1 ? kAlone : 0);
 }
 
 }  // namespace
@@ -127,7 +142,6 @@ double estimate_microseconds(const RingRecipe& recipe, const Sizes& sizes, int p
   if (recipe.product.woven) return estimate_widening(recipe, sizes, processors);
   const Costs c = costs_of(recipe.product, sizes.m);
   const Tiling& t = recipe.tiling;
-  const auto real = [](int64_t count) { return static_cast<double>(count); };
   const auto [down, across] = t.clusters(sizes.m, sizes.n);
   const int64_t blocks = down * across * t.cluster();
   // The blocks of the busiest multiprocessor.

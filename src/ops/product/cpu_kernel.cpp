@@ -44,7 +44,10 @@ void widen_panel(const Operands& o, const Corner& corner, const Expr& column, co
   const Tile zeros = shared("zeros", i32, {depth / group, kUsualColumns});
   transpose(o.words_at(corner, column, start, kUsualColumns), words);
   const Expr left = corner.left + column;
-  if (woven.group > 0) copy(o.group_scales.at(corner.expert, start / group, left), scales);
+  if (woven.group > 0) {
+    for (auto [g, j] : parallel(depth / group, kUsualColumns))
+      scales(g, j) = woven.scale_of(o.group_scales(corner.expert, start / group + g, left + j));
+  }
   if (woven.has_zeros()) copy(o.group_zeros.at(corner.expert, start / group, left), zeros);
   for (auto [k, j] : parallel(depth, kUsualColumns)) {
     const Woven::Source source{words(woven.word_of(k), j), scales(k / group, j),

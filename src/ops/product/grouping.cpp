@@ -103,15 +103,17 @@ int64_t Grouping::usual_tiles(int64_t rows, int64_t tile_rows) const {
   return std::min(rows / tile_rows + experts, rows);
 }
 
-Strided Grouping::list_tiles(Call& call, int64_t rows, int64_t tile_rows) const {
+Strided Grouping::list_tiles(Call& call, int64_t rows, int64_t tile_rows) {
+  Strided& list = lists[tile_rows];
+  if (!list.is_absent()) return list;
   if (counts.is_absent()) {
-    const Strided list = call.workspace(i32, 1 + rows, kTileFields);
+    list = call.workspace(i32, 1 + rows, kTileFields);
     call.launch(FromRowsRecipe{row_experts.type}, {list, tile_rows, row_experts.flat(), experts});
-    return list;
+  } else {
+    list = call.workspace(i32, 1 + usual_tiles(rows, tile_rows), kTileFields);
+    call.launch(FromCountsRecipe{counts.type},
+                {list, tile_rows, counts.flat(), rows, room.value_or(0)});
   }
-  const Strided list = call.workspace(i32, 1 + usual_tiles(rows, tile_rows), kTileFields);
-  call.launch(FromCountsRecipe{counts.type},
-              {list, tile_rows, counts.flat(), rows, room.value_or(0)});
   return list;
 }
 

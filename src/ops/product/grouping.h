@@ -1,6 +1,8 @@
 // Which rows of a product belong to which expert.
 #pragma once
 
+#include <map>
+
 #include "ops/call.h"
 
 namespace tilewright::ops {
@@ -16,8 +18,10 @@ struct Grouping {
   Strided counts, row_experts;
   /// With counts: how many rows each expert has room for, unless theirs lie back to back.
   std::optional<int64_t> room;
+  /// The lists that have been made, by the rows of a tile.
+  std::map<int64_t, Strided> lists;
 
-  Strided list_tiles(Call& call, int64_t rows, int64_t tile_rows) const;
+  Strided list_tiles(Call& call, int64_t rows, int64_t tile_rows);
   /// There are no more, unless an expert's rows are scattered.
   int64_t usual_tiles(int64_t rows, int64_t tile_rows) const;
 };

@@ -40,7 +40,9 @@ std::optional<Coding> coding_for(const Checker& call, const Multiplication& work
     const Format format = read_format(call, "x_format", x_format, partners(call, work));
     if (format == Fp8Tensor && work.b.experts)
       call.refuse("rows that have no expert would count in fp8_tensor's scale: use fp8_row");
-    return Coding{format, {}, amax_floor};
+    return Coding{.format = format,
+                  .amax_floor = amax_floor,
+                  .decoded = operand.bits == 16 ? std::optional(operand) : std::nullopt};
   }
   if (operand == e4m3) return Coding{work.b.format == Fp8Block ? Fp8Block : Fp8Row, {}, amax_floor};
   if (operand == i8) return Coding{Int8, {}, amax_floor};
@@ -54,11 +56,10 @@ std::optional<Coding> coding_for(const Checker& call, const Multiplication& work
   return std::nullopt;
 }
 
-LeftSide left_side(Call& call, const Product& product, const Coded& x, const Strided& live_rows) {
+LeftSide left_side(Call& call, const Product& product, const Coded& x) {
   LeftSide side{x.codes, x.scales};
   if (!x.outer.is_absent()) side.factors = x.outer.transposed(), side.factors.strides[1] = 1;
-  if (product.operand.bits == 16)
-    return {decode(call, x, product.operand, live_rows), {}, side.factors};
+  if (product.operand.bits == 16) return {decode(call, x, product.operand), {}, side.factors};
   if (product.operand == i8) check_integer_depth(call, x.columns, 8);
   if (product.operand == e4m3 && side.scales.is_absent()) {
     std::swap(side.scales, side.factors);
@@ -70,7 +71,7 @@ LeftSide left_side(Call& call, const Product& product, const Coded& x, const Str
 LeftSide left_side(Call& call, const Product& product, const Strided& floats,
                    const std::optional<Coding>& coding, const Strided& live_rows) {
   if (!coding) return {floats};
-  LeftSide side = left_side(call, product, encode(call, floats, *coding, live_rows), live_rows);
+  LeftSide side = left_side(call, product, encode(call, floats, *coding, live_rows));
   side.are_scales_padded = true;
   return side;
 }

@@ -15,11 +15,9 @@ void check_integer_depth(const Checker& call, int64_t depth, int bits);
 std::optional<Coding> coding_for(const Checker& call, const Multiplication& work, Type floats,
                                  std::string_view x_format, std::optional<double> amax_floor);
 
-// `live_rows` may be absent.
-
 /// For a weight of 4 bits, codes are decoded: `bf16` holds nearly all of them exactly.
-LeftSide left_side(Call& call, const Product& product, const Coded& x,
-                   const Strided& live_rows = {});
+LeftSide left_side(Call& call, const Product& product, const Coded& x);
+/// `live_rows` may be absent.
 LeftSide left_side(Call& call, const Product& product, const Strided& floats,
                    const std::optional<Coding>& coding, const Strided& live_rows = {});
 /// Checks codes that a caller gave.

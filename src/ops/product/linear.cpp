@@ -94,7 +94,8 @@ Array grouped_linear(const Activations& x, const Weight& weight, const GroupedOp
   Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),
                                                     x.values.type, options.x_format);
   if (!work.b.experts) call.refuse("`weight` must be E x N x K");
-  work.grouping = read_grouping(call, x.values, *work.b.experts, options);
+  Grouping grouping = read_grouping(call, x.values, *work.b.experts, options);
+  work.grouping = &grouping;
   if (x.scales) {
     work.set_left(read_left_side(call, work, x, options.x_format));
   } else {

@@ -168,8 +168,8 @@ void Multiplication::launch(Call& call, const Strided& out, int64_t rows,
     start(RingRecipe{product, tiling, !by_group.is_absent()}, tiling.rows, by_group, least_amax,
           clusters, schedule->lead);
   };
-  // An expert's first row may be any, whereas TMA starts on 16 bytes.
-  const bool can_load = a.scales.maybe_type() == f32 && tiling.rows % 32 == 0 && !grouping;
+  const bool can_load = a.scales.maybe_type() == f32 && tiling.rows % 32 == 0 &&
+                        (!grouping || tiling.is_persistent());
   const Strided by_group = a.scales.transposed();
   const bool loads = can_load && by_group.strides[1] == 1 && by_group.strides[0] >= out.rows() &&
                      suits_tma(by_group);

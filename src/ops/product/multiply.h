@@ -23,7 +23,7 @@ struct Multiplication {
   Matrices b;  ///< Its values are K x N unless the product transposes them.
   Strided bias;
   double least_amax = 0;
-  std::optional<Grouping> grouping;
+  Grouping* grouping = nullptr;
 
   /// Of floats of that type, or of what they will be coded as.
   static Multiplication with_weight(const Matrices& weight, Type floats, std::string_view x_format);

@@ -91,7 +91,8 @@ Woven::Source Operands::source(const Corner& corner, const Expr& column, const E
   const Expr across = corner.left + column;
   const Expr group = at / std::max(woven.group, 1);
   return {b(corner.expert * n + across, woven.word_of(at)),
-          group_scales(corner.expert, group, across), group_zeros(corner.expert, group, across)};
+          woven.scale_of(group_scales(corner.expert, group, across)),
+          group_zeros(corner.expert, group, across)};
 }
 
 Expr Operands::a_scale(const Corner& corner, const Expr& row, const Expr& group) const {
@@ -104,17 +105,28 @@ Expr Operands::b_scale(const Corner& corner, const Expr& column, const Expr& gro
                   group);
 }
 
+Expr Operands::row_factor(const Corner& corner, const Expr& row) const {
+  return row_factors((corner.top + row) * row_step);
+}
+
+Expr Operands::column_factor(const Corner& corner, const Expr& column) const {
+  const double gain = product.woven ? product.woven->gain() : 1;
+  return column_factors(corner.expert * n + corner.left + column) * (1 / gain);
+}
+
 Expr Operands::finish(const Expr& sum, const Corner& corner, const Expr& row,
                       const Expr& column) const {
+  return finish(sum, corner, row, column, row_factor(corner, row), column_factor(corner, column));
+}
+
+Expr Operands::finish(const Expr& sum, const Corner& corner, const Expr& row, const Expr& column,
+                      const Expr& of_row, const Expr& of_column) const {
   if (product.out.is_integer()) return sum;
   const Expr down = corner.top + row;
   const Expr across = corner.left + column;
   Expr result = cast(f32, sum);
-  if (product.has_column_factors) {
-    const double gain = product.woven ? product.woven->gain() : 1;
-    result = result * (column_factors(corner.expert * n + across) * (1 / gain));
-  }
-  if (product.has_row_factors) result = result * row_factors(down * row_step);
+  if (product.has_column_factors) result = result * of_column;
+  if (product.has_row_factors) result = result * of_row;
   if (product.bias)
     result = result + cast(f32, product.has_bias_rows ? bias(down, across) : bias(across));
   return activate(product.activation, result);

@@ -64,8 +64,14 @@ struct Operands {
   Expr a_scale(const Corner& corner, const Expr& row, const Expr& group) const;
   Expr b_scale(const Corner& corner, const Expr& column, const Expr& group) const;
 
+  Expr row_factor(const Corner& corner, const Expr& row) const;
+  Expr column_factor(const Corner& corner, const Expr& column) const;
+
   /// What is to be stored at a place whose products add up to `sum`.
   Expr finish(const Expr& sum, const Corner& corner, const Expr& row, const Expr& column) const;
+  /// The same, with the place's two factors at hand.
+  Expr finish(const Expr& sum, const Corner& corner, const Expr& row, const Expr& column,
+              const Expr& of_row, const Expr& of_column) const;
   /// Unless the place is not the tile's own.
   void store(const Expr& result, const Corner& corner, const Expr& row, const Expr& column) const;
 

@@ -36,7 +36,7 @@ class Turn {
 
 struct RingBlock : RingRecipe {
   RingBlock(const RingRecipe& recipe, const Operands& operands, const Tensor& scales_by_group,
-            const std::array<Expr, 2>& block, const Expr& clusters);
+            const std::array<Expr, 2>& block, const Expr& started);
 
   Corner corner(const Expr& round) const;
   Expr turn(const Expr& round, const Expr& step) const { return round * steps + step; }
@@ -50,13 +50,28 @@ struct RingBlock : RingRecipe {
 
   const Operands& o;
   std::array<Expr, 2> index;  ///< Of the cluster.
-  Expr clusters, rank;
+  Expr rank;
   std::array<Expr, 2> places;  ///< For a cluster in the output, down and across.
+  Expr clusters;               ///< That have tiles, of those that were started.
   Expr rounds, first_step, steps;
   Tensor scales_by_group;  ///< Of `a`.
   Tile a_tiles, b_tiles, a_scales, b_scales;
   Tile group_scales, group_zeros;  ///< Of a woven `b`.
   Ring ring;
+};
+
+/// Two pieces of a woven `b`, which a consumer takes from a slot at once.
+class Stretch {
+ public:
+  Stretch(const RingBlock& block, const Expr& slot, int start);
+
+  /// Gives one of them, as the tensor cores take it.
+  void widen(int piece, const Tile& into) const;
+
+ private:
+  Woven woven_;
+  Tile words_;
+  std::optional<Tile> scales_, zeros_;
 };
 
 /// One warp, which loads `b` by TMA.

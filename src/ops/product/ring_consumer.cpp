@@ -39,12 +39,12 @@ class Consumer {
   void run() const {
     for (const Expr& round : serial(block_.rounds)) {
       if (block_.product.woven) {
-        add_widened_products();
+        add_widened_products(round);
       } else {
         block_.product.is_scaled() ? add_scaled_products(round) : add_products(round);
       }
       if (tiling_.split > 1) {
-        add_up_cluster(block_.corner(round));
+        add_up_cluster(round);
       } else if (!defers()) {
         for (const Chunk& chunk : chunks_) store(chunk, block_.corner(round));
       }
@@ -64,6 +64,8 @@ class Consumer {
                           block_.registers_needed() + packed <= block_.registers_available();
     return tiling_.is_persistent() && !tiling_.widens && (block_.product.is_scaled() || can_pack);
   }
+
+  void sync_consumers() const { sync_threads(1, tiling_.consumers()); }
 
   // An accumulator is the transpose of its chunk if the operands are swapped.
 
@@ -112,22 +114,9 @@ class Consumer {
     if (packed_) finish(chunk, block_.corner(round), *packed_);
   }
 
-  void widen(const Expr& slot, int start, const Tile& into) const {
-    const Woven& woven = *block_.product.woven;
-    const int lanes = woven.lanes();
-    for (auto [i, j] : parallel(tiling_.columns, block_.piece() / lanes)) {
-      const Expr k = start + j * lanes;
-      const Expr group = k / std::max(woven.group, 1);
-      const Woven::Source source{block_.b_tiles(slot, i, woven.word_of(k)),
-                                 block_.group_scales(slot, group, i),
-                                 block_.group_zeros(slot, group, i)};
-      const Expr values = let("values", woven.widen(into.type(), source, k));
-      for (int lane = 0; lane < lanes; ++lane) into(i, j * lanes + lane) = lane_of(values, lane);
-    }
-  }
-
-  /// One piece of `b` is widened in registers while the one before it is multiplied.
-  void add_widened_products() const {
+  /// One piece of `b` is widened in registers while the one before it is multiplied. The last slot
+  /// is kept until the next tile has started, since the results need it.
+  void add_widened_products(const Expr& round) const {
     const int piece = block_.piece();
     const auto registers = [&] {
       return fragment("widened", block_.product.operand, {tiling_.columns, piece});
@@ -137,18 +126,23 @@ class Consumer {
       const Expr spent = next_.previous_slot();
       const Expr slot = ring_.wait(next_.now());
       next_.advance();
+      std::optional<Stretch> stretch;
       for (int start = 0; start < block_.depth(); start += piece) {
-        const Tile& b = widened[start / piece % 2];
-        widen(slot, start, b);
-        gemm(b, block_.a_tiles.at(slot, all, Slice{start, start + piece}), chunks_[0].total,
+        const int half = start / piece % 2;
+        if (half == 0) stretch.emplace(block_, slot, start);
+        stretch->widen(half, widened[half]);
+        gemm(widened[half], block_.a_tiles.at(slot, all, Slice{start, start + piece}),
+             chunks_[0].total,
              {.transpose_b = true, .clear = start == 0 && step == 0, .async = true});
         // After the wait, this branch would make ptxas serialise the gemms (C7513).
-        for (Taken _ : when(start == piece && step > 0)) block_.release(spent);
+        for (Taken _ : when(start == piece && (step > 0 || round > 0))) {
+          if (block_.stores_from_slot() && block_.has_rounds()) wait_for_store_reads();
+          block_.release(spent);
+        }
         wait_for_gemms(1);
       }
     }
     wait_for_gemms(0);
-    block_.release(next_.previous_slot());
   }
 
   Factors factors() const {
@@ -240,24 +234,54 @@ class Consumer {
     }
   }
 
+  /// Gives the result for a sum.
+  auto finisher(const Corner& corner) const {
+    return [this, corner, slot = tiling_.widens ? next_.previous_slot() : Expr()](
+               const Expr& sum, const Expr& row, const Expr& column) {
+      if (!tiling_.widens) return o_.finish(sum, corner, row, column);
+      return o_.finish(sum, corner, row, column, block_.a_scales(slot, row),
+                       block_.b_scales(slot, column));
+    };
+  }
+
   void finish(const Chunk& chunk, const Corner& corner, const Tile& into) const {
+    const auto result = finisher(corner);
     for_each(chunk.total, [&](auto i, auto j, auto row, auto column) {
-      into(i, j) = o_.finish(chunk.total(i, j), corner, row, chunk.first + column);
+      into(i, j) = result(chunk.total(i, j), row, chunk.first + column);
     });
   }
 
-  void store(const Chunk& chunk, const Corner& corner) const {
-    if (tiling_.widens) {  // Its tile has no room for all the rows' factors at once.
-      return for_each(chunk.total, [&](auto i, auto j, auto row, auto column) {
-        for (Taken _ : when(corner.top + row < corner.bottom))
-          o_.store(o_.finish(chunk.total(i, j), corner, row, column), corner, row, column);
-      });
+  void store_from_slot(const Tile& results, const Corner& corner) const {
+    const Tile slots = block_.a_tiles.view(
+        block_.product.out, {block_.stages(), tiling_.rows, block_.depth() / block_.piece() * 64});
+    const Expr slot = next_.previous_slot();
+    sync_consumers();  // Another warpgroup may still be multiplying.
+    for_each(results, [&](auto i, auto j, auto row, auto column) {
+      slots(slot, row, column) = results(i, j);
+    });
+    fence_proxy();
+    sync_consumers();
+    for (Taken _ : when(is_whole(corner)))
+      start_store(slots.at(slot, all, Slice{0, tiling_.columns}),
+                  o_.out.at(corner.top, corner.left));
+    for (Taken _ : otherwise()) {
+      for (auto [row, column] : parallel(corner.bottom - corner.top, tiling_.columns))
+        o_.out(corner.top + row, corner.left + column) = slots(slot, row, column);
     }
+  }
+
+  /// TMA leaves out what lies beyond the result, but not another expert's rows.
+  Expr is_whole(const Corner& corner) const {
+    return !block_.product.is_grouped || corner.bottom - corner.top == tiling_.rows;
+  }
+
+  void store(const Chunk& chunk, const Corner& corner) const {
     const bool fits_sums = block_.product.sum().is_float() == block_.product.out.is_float();
     const Tile results = packed_     ? *packed_
                          : fits_sums ? chunk.total
                                      : accumulator("results", block_.product.out, chunk.width);
     if (!packed_) finish(chunk, corner, results);
+    if (block_.stores_from_slot()) return store_from_slot(results, corner);
     const auto by_threads = [&] {
       for_each(results, [&](auto i, auto j, auto row, auto column) {
         for (Taken _ : when(row < tiling_.rows))
@@ -267,25 +291,30 @@ class Consumer {
     if (tiling_.is_swapped()) return by_threads();
     // A small result that stayed in L2 would be written back while the next kernel waits to store.
     const TmaOptions options{tiling_.is_persistent() ? TmaOptions::Normal : TmaOptions::First};
-    for (Taken _ : when(!block_.product.is_grouped || corner.bottom - corner.top == tiling_.rows))
+    for (Taken _ : when(is_whole(corner)))
       start_store(results, o_.out.at(corner.top, corner.left + chunk.first), options);
     for (Taken _ : otherwise()) by_threads();
   }
 
   /// Each block is sent everyone's sums of some columns, and adds them in the order of the ranks.
-  void add_up_cluster(const Corner& corner) const {
+  void add_up_cluster(const Expr& round) const {
+    const Corner corner = block_.corner(round);
+    const int boxes = block_.inboxes();
+    const Expr box = round % boxes;
     const int share = tiling_.share();
     const int rows = block_.a_rows();
     const Type type = block_.product.sum();
-    const Tile inbox = tiling_.is_swapped() ? shared("inbox", type, {tiling_.split, share, rows})
-                                            : shared("inbox", type, {tiling_.split, rows, share});
+    const Tile inbox = tiling_.is_swapped()
+                           ? shared("inbox", type, {boxes, tiling_.split, share, rows})
+                           : shared("inbox", type, {boxes, tiling_.split, rows, share});
     const auto letter = [&](const Expr& sender, const Expr& row, const Expr& column) {
-      return tiling_.is_swapped() ? inbox(sender, column, row) : inbox(sender, row, column);
+      return tiling_.is_swapped() ? inbox(box, sender, column, row)
+                                  : inbox(box, sender, row, column);
     };
-    const Tile delivered = barriers("delivered", 1, 1);
+    const Element delivered = barriers("delivered", boxes, 1)(box);
     const Expr own = min(tiling_.columns - block_.rank * share, share);
     for (Taken _ : when(thread_index() == 0))
-      arrive_expecting(delivered(0), own * (rows * tiling_.split * type.bytes()));
+      arrive_expecting(delivered, own * (rows * tiling_.split * type.bytes()));
 
     for (const Chunk& chunk : chunks_) {
       const Tile& sums = chunk.total;
@@ -293,18 +322,21 @@ class Consumer {
         const Expr j = 2 * pair;
         const Expr column = chunk.first + (tiling_.is_swapped() ? i : j);
         send_to_block(letter(block_.rank, tiling_.is_swapped() ? j : i, column % share),
-                      column / share, pack({sums(i, j), sums(i, j + 1)}), delivered(0));
+                      column / share, pack({sums(i, j), sums(i, j + 1)}), delivered);
       }
     }
-    wait(delivered(0), 0);
+    wait(delivered, round / boxes % 2);
 
+    const auto result = finisher(corner);
     for (auto [row, j] : parallel(tiling_.rows, share)) {
       Expr sum = letter(0, row, j);
       for (int sender = 1; sender < tiling_.split; ++sender) sum = sum + letter(sender, row, j);
       const Expr column = block_.rank * share + j;
-      for (Taken _ : when(j < own && corner.top + row < o_.m))
-        o_.store(o_.finish(sum, corner, row, column), corner, row, column);
+      for (Taken _ : when(j < own && corner.top + row < corner.bottom))
+        o_.store(result(sum, row, column), corner, row, column);
     }
+    // Whoever gets this block's next sums then knows that this inbox is free.
+    if (block_.has_rounds()) sync_consumers();
   }
 
   const RingBlock& block_;

@@ -16,15 +16,31 @@ Tile allocate_b(const RingRecipe& r) {
   return shared("b_tiles", r.product.operand, {r.stages(), r.depth(), r.tiling.columns});
 }
 
-/// TMA's tiles start on 128 bytes, which one group of 64 columns might not fill.
+/// TMA's tiles start on 128 bytes, which one group of 64 columns might not fill. A swizzle would
+/// only cost instructions.
 Tile allocate_groups(const RingRecipe& r, const std::string& name, const Tensor& from) {
-  return shared(name, from.type(), {r.stages(), std::max(r.groups(), 2), r.tiling.columns});
+  return shared_by_hand(name, from.type(), {r.stages(), std::max(r.groups(), 2), r.tiling.columns});
 }
 
-/// `later` is how many places there are after the cluster's first. An expert's may not exist.
-Expr count_rounds(const RingRecipe& r, const Expr& later, const Expr& clusters) {
-  if (r.product.is_grouped) return let("rounds", trunc_div(later + clusters, clusters));
-  return r.has_rounds() ? let("rounds", trunc_div(later, clusters) + 1) : 1;
+/// After a shuffle, ptxas keeps a number that was loaded in a uniform register.
+Expr count_down(const RingRecipe& r, const Operands& o) {
+  const Expr count = o.tiles_down(r.tiling.rows * r.tiling.tall);
+  return r.product.is_grouped ? shuffle(count, 0) : count;
+}
+
+/// More blocks than the rounds need would only take power from the others, and L2's room.
+Expr needed_clusters(const RingRecipe& r, const Expr& places, const Expr& started) {
+  if (!r.product.is_grouped || !r.tiling.is_persistent()) return started;
+  const Expr rounds = max(trunc_div(places + started - 1, started), 1);
+  return shuffle(max(trunc_div(places + rounds - 1, rounds), 1), 0);
+}
+
+/// An expert's tiles may be too few for every cluster to have one.
+Expr count_rounds(const RingRecipe& r, const Expr& places, const Expr& own, const Expr& clusters) {
+  if (!r.has_rounds()) return 1;
+  const Expr count = trunc_div(places - 1 - own, clusters) + 1;
+  if (!r.product.is_grouped) return let("rounds", count);
+  return shuffle(select(own < min(places, clusters), count, 0), 0);
 }
 
 /// While the previous kernel ends, idle threads ask for what will be needed first.
@@ -50,21 +66,21 @@ void warm_up(const RingBlock& block) {
 
 RingBlock::RingBlock(const RingRecipe& recipe, const Operands& operands,
                      const Tensor& scales_by_group, const std::array<Expr, 2>& block,
-                     const Expr& clusters)
+                     const Expr& started)
     : RingRecipe(recipe),
       o(operands),
       index{block[0] / tiling.cluster(), block[1]},
-      clusters(clusters),
       rank(block[0] % tiling.cluster()),
-      places{o.tiles_down(tiling.rows * tiling.tall), tiling.clusters(o.m, o.n)[1]},
-      rounds(count_rounds(*this, places[0] * places[1] - 1 - index[0], clusters)),
+      places{count_down(*this, o), tiling.clusters(o.m, o.n)[1]},
+      clusters(needed_clusters(*this, places[0] * places[1], started)),
+      rounds(count_rounds(*this, places[0] * places[1], index[0], clusters)),
       first_step(tiling.split == 1
                      ? 0
                      : computed_once("first_step", ceil_div(o.k, depth()) * rank / tiling.split)),
       steps(computed_once(
           "steps", ceil_div(o.k, depth()) * (rank % tiling.split + 1) / tiling.split - first_step)),
       scales_by_group(scales_by_group),
-      a_tiles(shared("a_tiles", product.operand, {stages(), a_rows(), depth()})),
+      a_tiles(shared_by_hand("a_tiles", product.operand, {stages(), a_rows(), depth()})),
       b_tiles(allocate_b(recipe)),
       a_scales(shared("a_factors", f32, {stages(), a_rows()})),
       b_scales(shared("b_factors", f32, {stages(), tiling.columns / scale_span()})),

@@ -10,8 +10,8 @@ namespace {
 void load_a(const RingBlock& block, const Corner& corner, const Expr& group, const Expr& slot,
             const Element& barrier) {
   const Expr& top = corner.top;
-  if (block.loads_a_scales)
-    start_load(block.scales_by_group.at(group, top), block.a_scales.at(slot, all), barrier);
+  if (block.loads_a_scales)  // Then `top` is a multiple of 4, which the compiler must see.
+    start_load(block.scales_by_group.at(group, top / 4 * 4), block.a_scales.at(slot, all), barrier);
   const Expr start = group * block.depth();
   const int rows = block.tiling.rows;
   const int piece = rows % 32 == 0 ? rows / 4 : rows;
@@ -37,6 +37,18 @@ void load_groups(const RingBlock& block, const Corner& corner, const Expr& start
   };
   load(block.o.group_scales, block.group_scales);
   if (woven.has_zeros()) load(block.o.group_zeros, block.group_zeros);
+}
+
+/// The last slot of a woven `b`'s tile brings what its sums are multiplied by.
+void bring_factors(const RingBlock& block, const Corner& corner, const Expr& slot) {
+  if (block.product.has_row_factors) {
+    for (const Expr& row : parallel(block.tiling.rows))
+      block.a_scales(slot, row) = block.o.row_factor(corner, row);
+  }
+  if (block.product.has_column_factors) {
+    for (const Expr& column : parallel(block.tiling.columns))
+      block.b_scales(slot, column) = block.o.column_factor(corner, column);
+  }
 }
 
 /// How many steps a feeder takes at once, if it holds `count` values of each.
@@ -89,6 +101,7 @@ class Feeder {
     put(block_.b_scales, b_, b_count_);
     if (!is_quantising_) return put(block_.a_scales, a_, a_count_);
     for (int i = 0; i < a_count_; i += kRun) quantize(place, i, slot);
+    fence_proxy();
   }
 
  private:
@@ -132,6 +145,41 @@ class Feeder {
   Tile a_, b_;
 };
 
+void feed_tile(const RingBlock& block, const Expr& round, const Corner& corner,
+               const Expr& least_amax) {
+  const Feeder feeder(block, least_amax);
+  const Expr warp = shuffle(thread_index() / kWarpSize, 0);  // So that it is known to be uniform.
+  // A warp's turns are never more than a lap apart, which its waits could not tell from none.
+  const Expr own = (warp - block.turn(round, 0)) % kFeeders;
+  for (const Expr& first : serial(own, block.steps, kFeeders * feeder.batch())) {
+    const auto for_each_step = [&](auto action) {
+      for (int place = 0; place < feeder.batch(); ++place) {
+        const Expr step = first + place * kFeeders;
+        for (Taken _ : when(step < block.steps)) action(place, step, block.turn(round, step));
+      }
+    };
+    for (int place = 0; place < feeder.batch() && block.product.is_scaled(); ++place) {
+      const Expr step = min(first + place * kFeeders, block.steps - 1);
+      feeder.fetch(place, corner, block.first_step + step);
+    }
+    if (!block.product.unquantised) {
+      for_each_step([&](int, const Expr& step, const Expr& turn) {
+        load_a(block, corner, block.first_step + step, block.ring.acquire(turn),
+               block.ring.barrier(turn));
+      });
+    }
+    for_each_step([&](int place, const Expr& step, const Expr& turn) {
+      const Expr slot =
+          block.product.unquantised ? block.ring.acquire(turn) : turn % block.stages();
+      if (block.product.is_scaled()) feeder.deposit(place, slot);
+      if (block.product.woven) {
+        for (Taken _ : when(step == block.steps - 1)) bring_factors(block, corner, slot);
+      }
+      block.commit(turn);
+    });
+  }
+}
+
 }  // namespace
 
 void produce(const RingBlock& block, const Expr& lead) {
@@ -159,37 +207,17 @@ void produce(const RingBlock& block, const Expr& lead) {
 }
 
 void feed(const RingBlock& block, const Expr& least_amax) {
-  const Feeder feeder(block, least_amax);
-  const Expr warp = shuffle(thread_index() / kWarpSize, 0);  // So that it is known to be uniform.
+  RingBlock by_threads = block;
+  by_threads.loads_a_scales = false;
   for (const Expr& round : serial(block.rounds)) {
     const Corner corner = block.corner(round);
     wait_for_previous_launch();
-    // A warp's turns are never more than a lap apart, which its waits could not tell from none.
-    const Expr own = (warp - block.turn(round, 0)) % kFeeders;
-    for (const Expr& first : serial(own, block.steps, kFeeders * feeder.batch())) {
-      const auto for_each_step = [&](auto action) {
-        for (int place = 0; place < feeder.batch(); ++place) {
-          const Expr step = first + place * kFeeders;
-          for (Taken _ : when(step < block.steps)) action(place, step, block.turn(round, step));
-        }
-      };
-      for (int place = 0; place < feeder.batch() && block.product.is_scaled(); ++place) {
-        const Expr step = min(first + place * kFeeders, block.steps - 1);
-        feeder.fetch(place, corner, block.first_step + step);
-      }
-      if (!block.product.unquantised) {
-        for_each_step([&](int, const Expr& step, const Expr& turn) {
-          load_a(block, corner, block.first_step + step, block.ring.acquire(turn),
-                 block.ring.barrier(turn));
-        });
-      }
-      for_each_step([&](int place, const Expr&, const Expr& turn) {
-        const Expr slot =
-            block.product.unquantised ? block.ring.acquire(turn) : turn % block.stages();
-        if (block.product.is_scaled()) feeder.deposit(place, slot);
-        block.commit(turn);
-      });
-    }
+    // An expert's first row may be any, whereas TMA starts on 16 bytes.
+    const bool may_fail = block.loads_a_scales && block.product.is_grouped;
+    for (Taken _ : when(!may_fail || corner.top % 4 == 0))
+      feed_tile(block, round, corner, least_amax);
+    if (!may_fail) continue;
+    for (Taken _ : otherwise()) feed_tile(by_threads, round, corner, least_amax);
   }
 }
 

@@ -16,6 +16,7 @@ constexpr int64_t kRowStep = 64;
 constexpr int64_t kMostTellingRows = 16384;
 constexpr int64_t kMostGridColumns = 65535;
 constexpr int kUsualLead = 4;
+constexpr int kWideningLead = 2;  ///< Its steps take longer.
 
 thread_local std::optional<Schedule> forced;
 
@@ -43,9 +44,11 @@ std::vector<Tiling> candidates(const Product& product, int64_t m) {
     }
   };
   if (product.woven) {
-    if (m <= 96) add(static_cast<int>(std::max<int64_t>(m, 8)), {64, 128}, {1, 2, 4, 8}, {1, 2});
-    for (const int rows : {64, 128, 192, 256}) {
-      if (m > 64 && rows < m + 64) add(rows, {64, 128}, {1, 2, 4}, {1});
+    if (m < 64) add(static_cast<int>(std::max<int64_t>(m, 8)), {64, 128}, {1, 2, 3, 4, 8}, {1, 2});
+    for (const int rows : {64, 96, 128, 160, 192, 256}) {
+      if (m < 64 || rows >= m + 32) continue;
+      add(rows, {64, 128}, {1, 2, 3, 4, 8}, {1});
+      if (rows <= 96) add(rows, {64}, {1, 2, 4}, {2});
     }
     for (Tiling& t : found) t.widens = true;
     return found;
@@ -126,17 +129,23 @@ int64_t rows_at_once(const Tiling& t, const Sizes& sizes, int processors) {
   return unit * std::max<int64_t>(kProducts / sizes.n / sizes.k / unit, 1);
 }
 
+/// Many small pieces of work keep memory busy to the end. Widening has less time for their sums.
+Tiling for_few_rows(const Product& product, int rows, int64_t depth, bool are_many) {
+  const bool is_wide = depth <= 512 || (product.woven && rows == 64 && are_many);
+  const bool splits = depth >= 2048 && rows <= (product.woven ? 16 : 32);
+  Tiling t = adapted({rows, is_wide ? 128 : 64, splits ? 2 : 1, 2}, product);
+  if (!product.woven && !is_wide && rows <= 32) t.residents = 3;
+  while (!RingRecipe{product, t}.is_possible() && t.residents > 1) --t.residents;
+  return t;
+}
+
 /// Reading an expert's weight twice costs more than some empty rows, so a tile has rows to spare.
 Tiling for_experts(const Product& product, const Sizes& sizes, int64_t experts, int processors) {
-  const int64_t rows = sizes.m + sizes.m / 2;
   const auto is_enough = [&](int columns) {
     return experts * pieces(sizes.n, columns) * pieces(sizes.m, 128) >= processors;
   };
-  const int columns = is_enough(128) ? 128 : 64;
-  for (const int few : {16, 32, 64}) {
-    const Tiling shared = adapted({few, columns, 1, 2}, product);
-    if (rows > few) continue;
-    return RingRecipe{product, shared}.is_possible() ? shared : adapted({few, columns}, product);
+  for (const int rows : {16, 32, 64}) {
+    if (sizes.m + sizes.m / 2 <= rows) return for_few_rows(product, rows, sizes.k, is_enough(128));
   }
   if (product.woven) return adapted({sizes.m >= 384 ? 256 : 128, 128}, product);
   const bool is_wide = is_enough(256) && round_up(sizes.n, 256) <= sizes.n + sizes.n / 8;
@@ -157,7 +166,7 @@ Schedule choose_grouped_schedule(const Product& product, const Sizes& sizes, int
   Tiling& t = schedule.tiling;
   t = forced ? adapted(t, product) : for_experts(product, sizes, experts, processors);
   if (forced) check_forced(product, t, sizes);
-  if (schedule.clusters < 0) schedule.clusters = int64_t{processors} * t.residents;
+  if (schedule.clusters < 0) schedule.clusters = clusters_at_once(t, processors * t.residents);
   if (schedule.lead < 0) schedule.lead = kUsualLead;
   return schedule;
 }
@@ -178,7 +187,7 @@ Schedule choose_schedule(const Product& product, const Sizes& sizes, int process
   if (schedule.clusters < 0)
     schedule.clusters = pieces(places, pieces(places, clusters_at_once(t, processors)));
   schedule.clusters = std::min(schedule.clusters, places);
-  if (schedule.lead < 0) schedule.lead = kUsualLead;
+  if (schedule.lead < 0) schedule.lead = product.woven ? kWideningLead : kUsualLead;
   if (schedule.rows_at_once < 0)
     schedule.rows_at_once = t.is_persistent() ? rows_at_once(t, sizes, processors) : sizes.m;
   return schedule;

@@ -25,7 +25,9 @@ int Tiling::consumers() const { return (is_swapped() ? columns : rows) / 64 * kW
 
 int Tiling::share() const { return static_cast<int>(round_up(pieces(columns, split), 8)); }
 
-int RingRecipe::scale_span() const { return std::gcd(chunks()[0], product.b_scale_rows); }
+int RingRecipe::scale_span() const {
+  return product.woven ? 1 : std::gcd(chunks()[0], product.b_scale_rows);
+}
 
 std::vector<int> RingRecipe::chunks() const {
   // Scaled products pass through registers of their own, which a wide tile has no room for.
@@ -45,7 +47,10 @@ int RingRecipe::stage_bytes() const {
   const int of_a = a_rows() * depth() * product.operand.bytes();
   if (const std::optional<Woven>& woven = product.woven) {
     const int of_groups = std::max(groups(), 2) * (woven->scale.bytes() + int{woven->has_zeros()});
-    return of_a + tiling.columns * (depth() * woven->bits() / 8 + of_groups) + kBarriers;
+    const int factors = (product.has_row_factors ? a_rows() : 0) +
+                        (product.has_column_factors ? tiling.columns : 0);
+    return of_a + tiling.columns * (depth() * woven->bits() / 8 + of_groups) + 4 * factors +
+           kBarriers;
   }
   const int scales = product.is_scaled() ? a_rows() + tiling.columns / scale_span() : 0;
   return of_a + 128 * tiling.columns + 4 * scales + kBarriers;
@@ -56,7 +61,7 @@ int RingRecipe::stages() const {
   constexpr int kAlignments = 256;
   int64_t room = (Gpu().shared_bytes() + kReserved) / tiling.residents - kReserved - kAlignments;
   if (tiling.split > 1) {
-    room -= int64_t{4} * tiling.split * tiling.share() * a_rows();
+    room -= int64_t{4} * inboxes() * tiling.split * tiling.share() * a_rows();
   } else if (!tiling.is_swapped()) {
     room -= int64_t{staging_bytes(*this)} * tiling.consumers() / kWarpSize;
   }
@@ -87,6 +92,10 @@ bool RingRecipe::pairs_steps() const {
          registers_needed() + part <= registers_available();
 }
 
+bool RingRecipe::stores_from_slot() const {
+  return tiling.widens && tiling.rows >= 32 && tiling.split == 1 && product.out.bits == 16;
+}
+
 bool RingRecipe::is_possible() const {
   const Tiling& t = tiling;
   const bool has_shape =
@@ -97,7 +106,7 @@ bool RingRecipe::is_possible() const {
   // ptxas wants room for one wgmma among the registers that a thread starts with.
   const int of_wgmma = a_rows() * chunks()[0] / t.consumers() + 26;
   return of_wgmma <= Gpu::registers(threads() * t.residents) &&
-         (!product.unquantised || t.rows <= 16) && (!product.is_grouped || t.cluster() == 1) &&
+         (!product.unquantised || t.rows <= 16) && (!product.is_grouped || t.neighbours() == 1) &&
          (t.neighbours() == 1 || (t.split == 1 && !t.is_swapped())) &&
          (t.split - 1) * t.share() < t.columns && stages() >= kFeeders &&
          registers_needed() <= registers_available();

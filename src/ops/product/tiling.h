@@ -52,6 +52,8 @@ struct RingRecipe {
   int stage_bytes() const;
   /// Whether a block takes one tile after another. Only the device knows how many experts have.
   bool has_rounds() const { return tiling.is_persistent() || product.is_grouped; }
+  /// For the sums of a cluster that divides K. One block may be a round ahead of another.
+  int inboxes() const { return has_rounds() ? 2 : 1; }
   /// The rows of `a` in shared memory. A kernel that quantises fills only `tiling.rows` of them.
   int a_rows() const { return std::max(tiling.rows, 8); }
   /// The columns of a tile that are sure to have one scale.
@@ -66,6 +68,8 @@ struct RingRecipe {
   int producer_registers() const;
   /// Whether two steps of scaled products are in flight at once.
   bool pairs_steps() const;
+  /// Whether a tile's results are transposed into its last slot, and go on from there by TMA.
+  bool stores_from_slot() const;
   bool is_possible() const;
 
   Kernel build() const;
