@@ -87,6 +87,16 @@ def test_ties_go_to_the_lower_number(target, groups):
     assert_routed(logits, 8, scoring="sigmoid", bias=torch.zeros(256), groups=groups, top_groups=1)
 
 
+@pytest.mark.parametrize("k", [3, 4, 8, 20])
+def test_the_best_experts_may_be_neighbours(target, k):
+    """Eight share a lane, which sorts fewer if there are so many tokens."""
+    logits = torch.randint(3, (32, 256)) + 4.0 * (
+        torch.arange(256) // 8 == torch.arange(32)[:, None]
+    )
+    logits = logits.repeat(67, 1)
+    assert_equal(ops.route(logits, k)[1], logits.sort(descending=True, stable=True).indices[:, :k])
+
+
 @pytest.mark.parametrize("scoring", SCORES)
 def test_every_target_gives_the_same_bits(target, scoring, monkeypatch):
     """The bias all but cancels the scores, so their last bits decide."""

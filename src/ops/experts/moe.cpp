@@ -19,9 +19,9 @@ struct Stage {
     work.product.out = floats;
   }
 
-  Strided run(Call& call, const LeftSide& rows, const Grouping& grouping) {
+  Strided run(Call& call, const LeftSide& rows, Grouping& grouping) {
     work.set_left(rows);
-    work.grouping = grouping;
+    work.grouping = &grouping;
     const Strided out = call.workspace(work.product.out, rows.values.rows(), work.b.rows);
     work.run(call, out);
     return out;
@@ -36,7 +36,7 @@ LeftSide activate(Call& call, const Swiglu& swiglu, const Stage& next) {
   if (const auto request = next.coding ? next.coding->request(width) : std::nullopt) {
     const Coded coded = allocate_coded(call, *next.coding, x.type, x.rows(), width);
     swiglu.run(call, request, coded.codes, requested_scales(coded));
-    return left_side(call, product, coded, swiglu.live_rows);
+    return left_side(call, product, coded);
   }
   const Strided floats = call.workspace(x.type, x.rows(), width);
   swiglu.run(call, std::nullopt, floats);
@@ -75,7 +75,7 @@ Array moe(const TensorView& x, const Weight& gate_up, const Weight& down, const 
 
   const Permutation order{call.workspace(i32, slots.rows(), slots.columns()),
                           call.workspace(i32, 1, count), call.workspace(i32, 1, 1)};
-  const Grouping grouping{count, pieces(slots.rows() * slots.columns(), total), order.counts};
+  Grouping grouping{count, pieces(slots.rows() * slots.columns(), total), order.counts};
   order.sort(call, slots, options.first_expert);
   // A token is quantised once, however many experts it has.
   const LeftSide coded = left_side(call, first.work.product, tokens, first.coding);

@@ -51,12 +51,10 @@ struct SortRecipe {
 void for_each_piece(const Expr& tokens, const Expr& columns, int width,
                     const std::function<void(const Expr& token, const Expr& left)>& action) {
   const Expr across = ceil_div(columns, width);
-  for (const Expr& block : grid({tokens * across}, {.threads = kThreads})) {
-    allow_next_launch();
-    wait_for_previous_launch();
+  launch_dependent(tokens * across, kThreads, [&](const Expr& block) {
     const Expr token = let("token", trunc_div(block, across));
     action(token, let("left", trunc_mod(block, across) * width));
-  }
+  });
 }
 
 struct SpreadRecipe {

@@ -6,6 +6,12 @@
 #include "target/gpu.h"
 
 namespace tilewright::ops {
+namespace {
+
+/// With more for each multiprocessor, the number of instructions counts, and not their latency.
+constexpr int kBusyTokens = 16;
+
+}  // namespace
 
 Router::Router(const Checker& call, int64_t count, int64_t chosen, const RouteOptions& options,
                bool has_bias) {
@@ -54,10 +60,16 @@ Routing route(const TensorView& logits, int64_t k, const RouteOptions& options,
   Array weights = call.output(f32, with_columns(logits, k));
   Routing routing{std::move(weights), call.output(i32, with_columns(logits, k))};
   if (rows.is_empty()) return routing;
-  call.launch(
-      RouteRecipe{router, rows.type, bias.maybe_type(), given.maybe_type(), !mask.is_absent()},
-      {rows, bias, mask, given, options.scale, as_matrix(routing.weights),
-       as_matrix(routing.experts)});
+  const auto start = [&](bool has_short_queues) {
+    call.launch(RouteRecipe{router, rows.type, bias.maybe_type(), given.maybe_type(),
+                            !mask.is_absent(), has_short_queues},
+                {rows, bias, mask, given, options.scale, as_matrix(routing.weights),
+                 as_matrix(routing.experts)});
+  };
+  const bool can_branch = call.machine().target.kind != Target::Host && given.is_absent();
+  const bool are_many = rows.rows() > int64_t{kBusyTokens} * call.machine().processors;
+  start(can_branch && are_many);
+  if (can_branch && call.is_rehearsal()) start(!are_many);
   return routing;
 }
 

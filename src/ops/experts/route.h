@@ -33,6 +33,9 @@ struct RouteRecipe {
   Type logit;
   std::optional<Type> bias, given;
   bool has_mask;
+  /// Whether a lane sorts only its best few experts, and more if it must. A CPU's lanes cannot
+  /// part.
+  bool has_short_queues;
 
   Kernel build() const;
   bool operator==(const RouteRecipe&) const = default;

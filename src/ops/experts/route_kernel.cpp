@@ -1,5 +1,6 @@
 // It is thread-level code, so every target adds and compares in the same order.
 #include <bit>
+#include <numbers>
 
 #include "ops/experts/route.h"
 #include "ops/parameters.h"
@@ -11,6 +12,8 @@ namespace tilewright::ops {
 namespace {
 
 constexpr int kWarps = 4;
+/// Few lanes have more than two of a token's best experts.
+constexpr int kShortQueue = 3;
 
 /// The rank of an expert that cannot be chosen. Taking the larger of it and a NaN gives it too.
 Expr never() { return -infinity(f32); }
@@ -21,19 +24,62 @@ Expr key_of(const Expr& rank) {
   return bits ^ (bits >> 31 & max_value(i32));
 }
 
-/// Each lane's best experts, in order. Of equals, the one that came first stays ahead.
+/// Unlike `exp`, it stays within the normal numbers, and so takes half as many instructions.
+Expr bounded_exp(const Expr& exponent) {
+  constexpr double kLn2High = 0x1.63p-1;
+  constexpr double kRounder = 0x1.8p23;  // Added to a number, it leaves that in the low bits.
+  const Expr x = let("x", clamp(exponent, -86.0, 88.0));
+  const Expr shifted = let("shifted", fma(x, std::numbers::log2e, kRounder));
+  const Expr n = let("n", ieee_add(shifted, -kRounder));
+  const Expr rest = let("rest", fma(n, kLn2High - std::numbers::ln2, fma(n, -kLn2High, x)));
+  Expr series = cast(f32, 1.0 / 5040);
+  for (const double divisor : {720, 120, 24, 6, 2, 1, 1}) series = fma(series, rest, 1 / divisor);
+  return reinterpret(f32, reinterpret(u32, series) + (reinterpret(u32, shifted) << cast(u32, 23)));
+}
+
+/// A lane's best experts, in order. Of equals, the one with the lower number is ahead.
 class Queue {
  public:
-  explicit Queue(int length)
-      : length_(length),
-        keys_(local("keys", i32, {length + 1})),
-        experts_(local("queued", i32, {length + 1})) {
-    for (const Expr& i : unrolled(length + 1)) keys_(i) = key_of(never()), experts_(i) = 0;
+  /// The lane's experts are numbered from `first` on, and at most `wanted` will be taken.
+  Queue(const Tile& ranks, const Expr& first, int wanted, int length)
+      : ranks_(ranks),
+        first_(first),
+        length_(std::min(wanted, length)),
+        may_run_out_(length < wanted),
+        keys_(local("keys", i32, {length_ + 1})),
+        experts_(local("queued", i32, {length_ + 1})) {
+    fill([](const Expr& key, const Expr& /*expert*/) { return key; });
+  }
+
+  /// Removes the warp's best expert, and gives its number or -1.
+  Expr take_best() const {
+    const Expr top = warp_max(keys_(0));
+    const Expr best = warp_min(select(keys_(0) == top, experts_(0), max_value(i32)));
+    const Expr is_own = let("is_own", experts_(0) == best);
+    for (const Expr& i : unrolled(length_)) {
+      keys_(i) = select(is_own, keys_(i + 1), keys_(i));
+      experts_(i) = select(is_own, experts_(i + 1), experts_(i));
+    }
+    for (Taken _ : when(may_run_out_ && keys_(0) == kRunOut)) {
+      fill([&](const Expr& key, const Expr& expert) {
+        return select(key < top || (key == top && expert > best), key, key_of(never()));
+      });
+    }
+    return select(top > key_of(never()), best, -1);
+  }
+
+ private:
+  static constexpr int kRunOut = INT32_MAX;
+
+  void fill(const std::function<Expr(const Expr& key, const Expr& expert)>& unless_taken) const {
+    for (const Expr& i : unrolled(length_ + 1)) keys_(i) = key_of(never()), experts_(i) = 0;
+    if (may_run_out_) keys_(length_) = kRunOut;
+    for (const Expr& i : unrolled(ranks_.shape()[0]))
+      offer(let("key", unless_taken(key_of(ranks_(i)), first_ + i)), first_ + i, i);
   }
 
   /// `earlier` is how many were offered before.
-  void offer(const Expr& rank, const Expr& expert, const Expr& earlier) const {
-    const Expr key = let("key", key_of(rank));
+  void offer(const Expr& key, const Expr& expert, const Expr& earlier) const {
     const auto beats = [&](const Expr& place) { return place >= earlier || key > keys_(place); };
     for (const Expr& behind : unrolled(length_)) {
       const Expr place = length_ - 1 - behind;
@@ -46,20 +92,10 @@ class Queue {
     }
   }
 
-  /// Removes the warp's best expert, and gives its number or -1.
-  Expr take_best() const {
-    const Expr top = warp_max(keys_(0));
-    const Expr best = warp_min(select(keys_(0) == top, experts_(0), max_value(i32)));
-    const Expr is_own = let("is_own", experts_(0) == best);
-    for (const Expr& i : unrolled(length_)) {
-      keys_(i) = select(is_own, keys_(i + 1), keys_(i));
-      experts_(i) = select(is_own, experts_(i + 1), experts_(i));
-    }
-    return select(top > key_of(never()), best, -1);
-  }
-
- private:
+  Tile ranks_;
+  Expr first_;
   int length_;
+  bool may_run_out_;
   Tile keys_, experts_;
 };
 
@@ -84,13 +120,14 @@ class Token {
     for (const Expr& i : unrolled(run_)) own = max(own, held_(i));
     largest_ = warp_max(own);
     const Element sum = var("sum", f32);
-    for (const Expr& i : unrolled(run_)) sum = ieee_add(sum, growth(held_(i)));
+    for (const Expr& i : unrolled(run_)) sum = ieee_add(sum, bounded_exp(below_top(held_(i))));
     share_ = let("share", ieee_div(1.0, warp_sum(sum)));
   }
 
   Expr score(const Expr& logit) const {
-    if (router_.scoring == Scoring::Softmax) return ieee_mul(growth(logit), share_);
-    if (router_.scoring == Scoring::Sigmoid) return sigmoid(logit);
+    if (router_.scoring == Scoring::Softmax) return ieee_mul(exp(below_top(logit)), share_);
+    if (router_.scoring == Scoring::Sigmoid)
+      return ieee_div(1.0, ieee_add(1.0, bounded_exp(-logit)));
     return ieee_sqrt(select(logit > 20.0, logit, log1p(exp(logit))));
   }
 
@@ -115,15 +152,11 @@ class Token {
       held_(i) = select(better < router_.top_groups, held_(i), never());
   }
 
-  Queue line_up() const {
-    const Queue queue(std::min(router_.k, run_));
-    for (const Expr& i : unrolled(run_)) queue.offer(held_(i), first_ + i, i);
-    return queue;
-  }
+  Queue line_up(int length) const { return {held_, first_, std::min(router_.k, run_), length}; }
 
  private:
-  Expr growth(const Expr& logit) const {
-    return exp(select(logit == largest_, 0.0, logit - largest_));
+  Expr below_top(const Expr& logit) const {
+    return select(logit == largest_, 0.0, logit - largest_);
   }
 
   /// In all the lanes of its team.
@@ -167,16 +200,14 @@ Kernel RouteRecipe::build() const {
   const Tensor weights = kernel.input("weights", f32, {tokens, k});
   const Tensor experts = kernel.input("experts", i32, {tokens, k});
 
-  for (const Expr& block : grid({ceil_div(tokens, kWarps)}, {.threads = kWarps * kWarpSize})) {
-    allow_next_launch();
-    wait_for_previous_launch();
+  launch_dependent(ceil_div(tokens, kWarps), kWarps * kWarpSize, [&](const Expr& block) {
     const Expr at = block * kWarps + thread_index() / kWarpSize;
     const Expr lane = thread_index() % kWarpSize;
     const Token token(router, logits, at);
     std::optional<Queue> queue;
     if (!given) {
       token.rank(biases);
-      queue.emplace(token.line_up());
+      queue.emplace(token.line_up(has_short_queues ? kShortQueue : k));
     }
 
     // Each lane has one slot of a batch.
@@ -204,7 +235,7 @@ Kernel RouteRecipe::build() const {
     const Expr whole = router.normalizes ? ieee_add(warp_sum(sum), Router::kLeastSum) : 1.0;
     for (const Expr& batch : serial(batches))
       weights(at, batch * kWarpSize + lane) = ieee_mul(ieee_div(scores(batch), whole), scale);
-  }
+  });
   return kernel.finish();
 }
 
