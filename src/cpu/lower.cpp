@@ -94,7 +94,7 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   FragmentLayouts given;
   then("adopt_layouts", adopt_layouts(kernel, context, given));
   then("expand_reductions", expand_reductions(body));
-  then("state_arithmetic", drop_approximations(state_arithmetic(body, context.options.fast_math)));
+  then("state_arithmetic", drop_gpu_forms(state_arithmetic(body, context.options.fast_math)));
   then("pack_gemms", pack_gemms(body, options.cpu));
   then("repeat_in_each_thread", repeat_in_each_thread(body, replicated, context));
   then("expand_instructions", expand_instructions(body, context));

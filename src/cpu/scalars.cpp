@@ -161,9 +161,10 @@ Block expand_atomics(const Block& body) {
   });
 }
 
-Block drop_approximations(const Block& body) {
+Block drop_gpu_forms(const Block& body) {
   return rewrite_exprs(body, [](const Expr& e) {
     switch (e->op) {
+      case Op::PermuteBytes: return by_shifts(e);
       case Op::FastLog2: return log2(e->args[0]);
       case Op::FastRcp: return 1.0 / e->args[0];
       case Op::FastRsqrt: return 1.0 / sqrt(e->args[0]);

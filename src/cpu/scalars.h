@@ -16,7 +16,7 @@ Block hold_decoded(const Block& body, Cpu cpu);
 /// `CompareSwap`. Accesses must have their guards.
 Block expand_atomics(const Block& body);
 
-/// Of the GPU's approximations only `FastExp2` is worth having. The rest become exact.
-Block drop_approximations(const Block& body);
+/// Of the GPU's own instructions only `FastExp2` is worth having. The rest become plain and exact.
+Block drop_gpu_forms(const Block& body);
 
 }  // namespace tilewright::cpu

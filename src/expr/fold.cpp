@@ -149,6 +149,8 @@ Expr fold(Op op, Type type, std::vector<Expr> args) {
     if (same(args[1], args[2])) return args[1];
   } else if ((op == Op::Cast || op == Op::Reinterpret) && args[0].type() == type) {
     return args[0];
+  } else if (op == Op::PermuteBytes && is_constant(args[2])) {
+    return by_shifts(make_expr(op, type, std::move(args)));
   } else if (args.size() <= 2 && std::ranges::all_of(args, is_constant)) {
     result = fold_constants(op, type, args);
   } else if (args.size() == 2 && !type.is_float()) {

@@ -49,7 +49,8 @@ enum class Op : uint8_t {
   Neg,
   Abs,
   Popcount,
-  Select,  ///< Evaluates only the chosen side.
+  PermuteBytes,  ///< As `permute_bytes`, on `u32`. No digit of the selector is over 7.
+  Select,        ///< Evaluates only the chosen side.
   Fma,
   Exp,
   Exp2,
@@ -93,6 +94,8 @@ enum class Op : uint8_t {
 };
 
 std::string_view op_name(Op op);
+/// A `PermuteBytes` in simpler operations.
+Expr by_shifts(const Expr& permutation);
 
 struct ExprNode {
   Op op;

@@ -152,6 +152,17 @@ Expr operator<<(const Expr& a, const Expr& b) {
 Expr operator>>(const Expr& a, const Expr& b) {
   return binary(Op::Shr, numeric(integral("`>>`", a, b)), a, b);
 }
+
+Expr by_shifts(const Expr& permutation) {
+  const auto& args = permutation->args;
+  Expr result = make_zero(u32);
+  for (int i = 0; i < 4; ++i) {
+    const Expr choice = args[2] >> 4 * i & 7;
+    result = result | (select(choice < 4, args[0], args[1]) >> (choice & 3) * 8 & 255) << 8 * i;
+  }
+  return result;
+}
+
 Expr popcount(const Expr& a) {
   require_scalar("popcount", a.type());
   const Type type = numeric(integral("popcount", a, a));

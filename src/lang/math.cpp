@@ -96,13 +96,8 @@ Expr multiply_high(const Expr& a, const Expr& b) {
 }
 
 Expr permute_bytes(const Expr& low, const Expr& high, const Expr& selector) {
-  Expr result = make_zero(u32);
-  for (int i = 0; i < 4; ++i) {
-    const Expr choice = cast(u32, selector) >> 4 * i & 7;
-    const Expr word = select(choice < 4, cast(u32, low), cast(u32, high));
-    result = result | (word >> (choice & 3) * 8 & 255) << 8 * i;
-  }
-  return result;
+  return fold(Op::PermuteBytes, u32,
+              {cast(u32, low), cast(u32, high), cast(u32, selector) & 0x7777});
 }
 
 }  // namespace tilewright

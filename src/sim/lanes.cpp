@@ -128,6 +128,13 @@ LaneOp integer_arithmetic(Op op) {
     case Op::Abs:
       return lift<T>([](T a) { return a > 0 ? static_cast<U>(a) : -static_cast<U>(a); });
     case Op::Popcount: return lift<U>([](U a) { return static_cast<U>(std::popcount(a)); });
+    case Op::PermuteBytes:
+      return lift<U>([](U low, U high, U selector) {
+        const uint64_t all = uint64_t{high} << 32 | low;
+        U result = 0;
+        for (int i = 0; i < 4; ++i) result |= (all >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+        return result;
+      });
     default: return comparison<T>(op);
   }
 }
