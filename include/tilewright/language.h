@@ -336,7 +336,7 @@ void atomic_add_tile(const Part& target, const Part& values, const Loc& loc = {}
 Expr thread_index(const Loc& loc = {});
 void sync_threads(const Loc& loc = {});
 /// Barrier `id`, which `threads` threads must reach.
-void sync_threads(int id, int threads, const Loc& loc = {});
+void sync_threads(const Expr& id, int threads, const Loc& loc = {});
 void sync_warp(const Loc& loc = {});
 /// Over all the blocks, which must fit on the device at once.
 void sync_grid(const Loc& loc = {});

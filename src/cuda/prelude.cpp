@@ -80,6 +80,16 @@ constexpr auto kDefinitions = std::to_array<Definition>({
   return from_float16((x & 127) == 127 ? 0x7fff : (x & 128) << 8 | (x & 127) << 7) * 256.0f;
 })",
      "from_float16"},
+    // Neighbours share one conversion.
+    {"get_e4m3", R"(DEVICE float get_e4m3(const u32* words, int i) {
+  const u16 pair = words[u32(i) / 4] >> (i & 2) * 8;
+  u32 y; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair)); return from_float16(y >> (i & 1) * 16);
+})",
+     "from_float16", 89},
+    {"get_e4m3", R"(DEVICE float get_e4m3(const u32* words, int i) {
+  return from_float8_e4m3fn(words[u32(i) / 4] >> (i & 3) * 8);
+})",
+     "from_float8_e4m3fn"},
     {"from_float8_e5m2", "DEVICE float from_float8_e5m2(u8 x) { return from_float16(x << 8); }",
      "from_float16"},
     {"from_float8_e8m0fnu", R"(DEVICE float from_float8_e8m0fnu(u8 x) {

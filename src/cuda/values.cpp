@@ -268,9 +268,12 @@ std::string Values::conversion(Type to, const Expr& value) {
   Type from = value.type();
   if (to == f32 && from == e2m1 && value->op == Op::Cast && value->args[0].type() == f32)
     return call(prelude_.use("nearest_e2m1"), value->args);
-  std::string text = print(value, 0);
+  const bool is_in_word = from == e4m3 && value->op == Op::Load && !value->buffer->in_memory() &&
+                          in_words(value->buffer);
+  std::string text = print(is_in_word ? offset(value) : value, 0);
   if (from.is_float() && !is_native_float(from)) {
-    text = format("{}({})", prelude_.use("from_" + from.name()), text);
+    text = is_in_word ? format("{}({}, {})", prelude_.use("get_e4m3"), base(value->buffer), text)
+                      : format("{}({})", prelude_.use("from_" + from.name()), text);
     from = f32;
   }
   if (to.is_float() && !is_native_float(to)) {
@@ -318,6 +321,7 @@ std::string Values::operation(const Expr& e, int at_least) {
   if (e->op >= Op::FastExp2) return call(prelude_.use(op_name(e->op)), e->args);
   if (type.is_float())
     return call(format("::{}{}", math_name(e->op), type == f64 ? "" : "f"), e->args);
+  if (e->op == Op::PermuteBytes) return call("::__byte_perm", e->args);
   if (e->op == Op::Popcount)
     return format("{}(::__popc{}({}))", c_type(type), type.bits == 64 ? "ll" : "",
                   to_bits(type, print(a, 0)));

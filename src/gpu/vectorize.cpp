@@ -362,13 +362,14 @@ class Vectorizer {
     return make_store(held, store != nullptr ? store->value : atomic->args[1], stmt.loc());
   }
 
-  /// One instruction converts two `f32` to a narrower float.
+  /// One instruction converts two `f32` to a narrower float. An `e4m3` goes by way of that.
   Stmt pack(const Stmt& stmt, const Mobility& mobility, const Facts& facts, Block& before,
             Block& after) const {
     const auto* store = stmt.as<Store>();
-    if (store == nullptr || store->target->buffer->in_memory() || store->value->op != Op::Cast ||
-        store->value->args[0].type() != f32)
+    if (store == nullptr || store->target->buffer->in_memory() || store->value->op != Op::Cast)
       return stmt;
+    const Type from = store->value->args[0].type();
+    if (from != f32 && from != e4m3) return stmt;
     const Type type = store->value.type();
     const Pieces p = pieces_of(2, facts);
     const bool has_pairs = type == f16 || type == bf16 ||
@@ -382,7 +383,7 @@ class Vectorizer {
                                 {local_at(wide, p.piece * 2), local_at(wide, p.piece * 2 + 1)});
     after.push_back(unrolled(p.piece, lanes_ / 2,
                              {{Store{at(store->target, p.piece * 2), pair}, stmt.loc()}}, loc_));
-    return make_store(local_at(wide, lane_), store->value->args[0], stmt.loc());
+    return make_store(local_at(wide, lane_), cast(f32, store->value->args[0]), stmt.loc());
   }
 
   Block stage(Block body, const Facts& facts) const {

@@ -359,7 +359,7 @@ void atomic_add_tile(const Part& target, const Part& values, const Loc& loc) {
 
 Expr thread_index(const Loc& loc) { return builder(loc).linear_thread_index(loc); }
 void sync_threads(const Loc& loc) { builder(loc).sync_threads(loc); }
-void sync_threads(int id, int threads, const Loc& loc) {
+void sync_threads(const Expr& id, int threads, const Loc& loc) {
   builder(loc).sync_threads(id, threads, loc);
 }
 void sync_warp(const Loc& loc) { builder(loc).sync_warp(-1, loc); }
