@@ -238,6 +238,49 @@ Array moe(const TensorView& x, const Weight& gate_up, const Weight& down, const 
           const TensorView& experts, const MoeOptions& = {}, const LaunchOptions& = {},
           const Loc& = {});
 
+// Attention. Lengths, starts and page numbers are `i32` or `i64`, and the host never reads them.
+
+struct AttentionOptions {
+  bool causal = false;            ///< A sequence's last query stands at its last key.
+  std::optional<int64_t> window;  ///< A query sees the keys that are fewer than so many away.
+  std::optional<double> scale;    ///< By default, one over the root of the columns of `q`.
+  std::optional<double> softcap;  ///< A logit becomes `softcap * tanh(logit / softcap)`.
+  MaybeTensor sinks;              ///< For each head, the logit of a key whose value is zero.
+  /// With these, a tensor has no batch: its sequences lie back to back, from one start to the next.
+  MaybeTensor query_starts, key_starts;
+  MaybeTensor key_lengths;  ///< How many of its rows in `k` and `v` each sequence uses.
+  /// Sequences x pages. Then the batch of `k` and `v` is a pool of pages, which this numbers.
+  MaybeTensor page_table;
+  /// `f32` factors, none negative, that broadcast to sequences x heads of `k`.
+  MaybeTensor q_descale, k_descale, v_descale;
+  std::optional<Type> out;  ///< By default `bf16`, unless `q` is `f16`.
+  /// Into how many runs the keys are divided. By default, as many as keep the device busy.
+  std::optional<int64_t> splits;
+};
+
+/// A query that sees no key gets zeros and minus infinity.
+struct Attended {
+  Array out;
+  Array lse;  ///< For each query and head, in `f32`: ln of the sum of e^logit, without the sink.
+};
+
+/// Each is batch x rows x heads x columns, in `bf16`, `f16` or `e4m3`. Neighbouring heads of `q`
+/// share one of `k` and `v`, which have its type or are `e4m3`.
+Attended attention(const TensorView& q, const TensorView& k, const TensorView& v,
+                   const AttentionOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+/// That of the sinks is `f32`, and empty if there are none.
+struct AttentionGradients {
+  Array q, k, v, sinks;
+};
+
+/// `out` and `lse` are what `attention` gave for these options. There is none for FP8 or for pages.
+AttentionGradients attention_backward(const TensorView& d_out, const TensorView& q,
+                                      const TensorView& k, const TensorView& v,
+                                      const TensorView& out, const TensorView& lse,
+                                      const AttentionOptions& = {}, const MaybeTensor& d_lse = {},
+                                      const LaunchOptions& = {}, const Loc& = {});
+
 // Compiling ahead
 
 /// Calls `calls`, in which this thread's operators give zeros and run nothing but

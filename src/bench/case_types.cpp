@@ -11,20 +11,6 @@ using Parameter = ops::Operator::Parameter;
   throw Refusal{"operator_not_implemented", format("the library has no operator for {}", what)};
 }
 
-Job attention_mha(Fields& args) {
-  for (const char* size :
-       {"batch_size", "seq_len_q", "seq_len_kv", "num_heads", "num_heads_kv", "head_dim"})
-    args.positive(size);
-  for (const char* type : {"dtype_q", "dtype_k", "dtype_v", "dtype_o"})
-    args.flat_dtype(type, "bf16");
-  args.flag("causal", true);
-  args.positive("sliding_window", 1);
-  args.choice("kv_layout", {"contig", "paged"}, "contig");
-  args.positive("block_size", 1);
-  args.finish();
-  lack("attention");
-}
-
 Job attention_mla(Fields& args) {
   for (const char* size : {"batch_size", "seq_len_q", "seq_len_kv", "num_heads", "head_dim_qk_nope",
                            "head_dim_qk_rope", "head_dim_v", "kv_lora_rank"})
@@ -65,7 +51,7 @@ Job call_of(const ops::Operator& entry, Fields& args) {
 
 Job job_for(const std::string& type, Json& args) {
   static const std::map<std::string, Job (*)(Fields&)> kTypes{{"gemm", gemm_job},
-                                                              {"attention_mha", attention_mha},
+                                                              {"attention_mha", attention_job},
                                                               {"attention_mla", attention_mla},
                                                               {"moe_gemm", moe_job}};
   Fields fields(args);

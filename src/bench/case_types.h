@@ -12,5 +12,6 @@ Job job_for(const std::string& type, Json& args);
 /// Flat, or with descriptors.
 Job gemm_job(Fields& args);
 Job moe_job(Fields& args);
+Job attention_job(Fields& args);
 
 }  // namespace tilewright::bench

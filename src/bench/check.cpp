@@ -61,7 +61,7 @@ class Errors {
   bool add(Type type, double actual, ops::Expected expected) {
     const double low = nearest_value(type, expected.value - expected.slack);
     const double high = nearest_value(type, expected.value + expected.slack);
-    const double error = std::abs(actual - expected.value);
+    const double error = actual == expected.value ? 0 : std::abs(actual - expected.value);
     const double limit =
         expected.slack + half_step(type, std::abs(expected.value) + expected.slack);
     const bool passes = low <= actual && actual <= high;
@@ -71,7 +71,7 @@ class Errors {
     if (expected.value != 0) relative_ = std::max(relative_, error / std::abs(expected.value));
     of_limit_ = std::max(of_limit_, error / limit);
     squares_ += error * error;
-    expected_squares_ += expected.value * expected.value;
+    if (std::isfinite(expected.value)) expected_squares_ += expected.value * expected.value;
     return passes;
   }
 
@@ -114,8 +114,8 @@ std::vector<int64_t> places_to_check(int64_t rows, int64_t columns, int64_t coun
 Check::Check(const Trial& trial, int64_t samples) : trial_(trial) {
   for (size_t step = 0; step < trial.job().steps.size(); ++step) {
     const auto& afford = trial.reference(step).affordable_rows;
-    const std::vector<int64_t> rows = afford ? afford() : std::vector<int64_t>();
     for (size_t index = 0; const ops::Outcome& outcome : trial.reference(step).outcomes) {
+      const std::vector<int64_t> rows = afford ? afford(index) : std::vector<int64_t>();
       const int64_t columns = outcome.columns();
       Sampled sampled{step, index++};
       for (const int64_t place :
@@ -157,7 +157,9 @@ Json Check::look(size_t first_step) const {
         blame(format("has {} at ({}, {}), and should have {}", actual[i], row, column, value));
       if (i < kMostRecorded) samples.push_back({row, column, actual[i], value});
     }
-    if (wanted.elements() > 0 && !trial_.reference(sampled.step).leaves_gaps &&
+    const ops::Reference& reference = trial_.reference(sampled.step);
+    if (wanted.elements() > 0 && !reference.leaves_gaps &&
+        std::ranges::count(reference.may_be_infinite, sampled.index) == 0 &&
         !is_finite(tensor, trial_.stream()))
       blame("has an element that is unwritten or not finite");
     record["results"].push_back(errors.json());

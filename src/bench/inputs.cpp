@@ -134,6 +134,7 @@ ops::Matrix values_of(const Input& input, uint32_t seed) {
                         seed = spread(seed)](int64_t row, int64_t column) -> double {
     const auto index = static_cast<uint64_t>(row * columns + column);
     if (fill == Input::Exactly) return static_cast<double>(input.number);
+    if (fill == Input::Counting) return static_cast<double>(index);
     if (fill == Input::Below)
       return random_bits<OnHost>(index, seed) % static_cast<uint32_t>(input.number);
     if (type.is_integer()) {

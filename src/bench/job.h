@@ -19,6 +19,7 @@ struct Input {
     Zipf,        ///< or each as likely as the inverse of its place;
     SingleHot,   ///< or always the first.
     Earlier,     ///< The next result of the call before.
+    Counting,    ///< 0, 1, 2 and so on.
   };
 
   Type type;

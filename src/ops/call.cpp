@@ -15,6 +15,12 @@ std::string one_of(const std::vector<std::string>& names) {
   return format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
 
+int64_t count_rows(const Strided& tensor) {
+  int64_t count = 1;
+  for (size_t d = 0; d + 1 < tensor.rank; ++d) count *= tensor.shape[d];
+  return count;
+}
+
 /// Copies four dimensions with any strides to a dense tensor, or back.
 struct GatherRecipe {
   static constexpr int kPerBlock = 1024;
@@ -114,21 +120,27 @@ void Checker::expect_within(std::string_view name, int64_t value, int64_t least,
     refuse(format("`{}` must be from {} to {}, but is {}", name, least, most, value));
 }
 
-Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
+void Call::expect_usable(std::string_view name, const TensorView& tensor,
+                         std::span<const Type> types) const {
   expect_type(name, tensor.type, types);
   if (tensor.device != device_)
     refuse(
         format("`{}` is on {}, but the call is on {}", name, tensor.device.str(), device_.str()));
   if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 0)
     refuse(format("`{}` must have dimensions, none of them negative", name));
-  std::optional<Strided> joined = join_rows(tensor);
+  const std::optional<Strided> joined = join_rows(tensor);
   if (!joined || std::ranges::min(joined->strides) < 0)
     refuse(format("`{}` has negative or too irregular strides: make it contiguous", name));
-  int64_t count = 1;
-  for (size_t d = 0; d + 1 < joined->rank; ++d) count *= joined->shape[d];
+  const int64_t count = count_rows(*joined);
   if (std::max(count, tensor.shape.back()) > kLongestSide)
     refuse(format("`{}` has more than {} rows or columns", name, kLongestSide));
   if (is_rehearsal() && count == 0) refuse(format("to be precompiled, `{}` needs a row", name));
+}
+
+Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
+  expect_usable(name, tensor, types);
+  std::optional<Strided> joined = join_rows(tensor);
+  const int64_t count = count_rows(*joined);
   if (is_rehearsal() && count == 1 && tensor.strides != nullptr && tensor.shape.size() > 1) {
     // The stride of one row means nothing, except that more rows would have it.
     gather(*joined, workspace(tensor.type, 1, tensor.shape.back()));

@@ -55,6 +55,9 @@ class Call : public Checker {
   /// In a rehearsal, an operator launches the kernels for every number of rows.
   bool is_rehearsal() const { return rehearsal_ != nullptr; }
 
+  /// Refuses one of another type or device, or whose sizes or strides no kernel takes.
+  void expect_usable(std::string_view name, const TensorView& tensor,
+                     std::span<const Type> types) const;
   /// The tensor as a matrix, with any strides. It is copied if it has no such form.
   Strided matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types);
   /// The same with neighbours in a row adjacent, and rows apart.
@@ -76,6 +79,10 @@ class Call : public Checker {
 
   template <class Recipe>
   void launch(const Recipe& recipe, std::initializer_list<Operand> operands) {
+    run(kernel_for(recipe, machine_), operands);
+  }
+  template <class Recipe>
+  void launch(const Recipe& recipe, const std::vector<Operand>& operands) {
     run(kernel_for(recipe, machine_), operands);
   }
 

@@ -53,13 +53,14 @@ using Outcome = Tabulated<Expected>;
 struct Reference {
   /// Each result, and then each tensor that is updated in place.
   std::vector<Outcome> outcomes;
-  double flops = 0;            ///< Two for each product that a matrix unit would add up.
-  Type multiplied = f32;       ///< What those are products of.
-  double workspace_bytes = 0;  ///< About the most that a call asks for.
-  double unread_bytes = 0;     ///< About how much of the inputs it has no use for.
-  bool leaves_gaps = false;    ///< Whether an element may be unwritten.
-  /// If there is one, each row takes so long to work out that only these should be asked about.
-  std::function<std::vector<int64_t>()> affordable_rows;
+  double flops = 0;                     ///< Two for each product that a matrix unit would add up.
+  Type multiplied = f32;                ///< What those are products of.
+  double workspace_bytes = 0;           ///< About the most that a call asks for.
+  double unread_bytes = 0;              ///< About how much of the inputs it has no use for.
+  bool leaves_gaps = false;             ///< Whether an element may be unwritten.
+  std::vector<size_t> may_be_infinite;  ///< Outcomes.
+  /// If there is one, an outcome's rows take so long that only these should be asked about.
+  std::function<std::vector<int64_t>(size_t outcome)> affordable_rows;
 };
 
 /// An outcome that has no slack, as the input of another reference.
@@ -67,6 +68,9 @@ inline Matrix exactly(const Outcome& outcome) {
   return {outcome.type, outcome.shape,
           [at = outcome.at](int64_t row, int64_t column) { return at(row, column).value; }};
 }
+
+/// Calls `work`, which must not throw, for each index below `count`.
+void on_all_cores(int64_t count, const std::function<void(int64_t)>& work);
 
 /// A function that calls `compute` once for each index. Its copies share what they know.
 template <class Compute>

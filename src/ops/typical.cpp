@@ -125,4 +125,21 @@ Calls typical_moe() {
               kHidden, std::span(kTokens).first(5));
 }
 
+Calls typical_attention() {
+  return each(
+      {R"("q": "bf16[1,{m},32,128]", "k": "bf16[1,{m},8,128]", "v": "bf16[1,{m},8,128]", )"
+       R"("causal": true)",
+       R"("q": "e4m3[1,{m},32,128]", "k": "e4m3[1,{m},8,128]", "v": "e4m3[1,{m},8,128]", )"
+       R"("causal": true)",
+       R"("q": "bf16[16,1,32,128]", "k": "bf16[16,{m},8,128]", "v": "bf16[16,{m},8,128]")"});
+}
+
+/// The log-sum-exps are random, so a small scale must keep the weights finite.
+Calls typical_attention_backward() {
+  return each(
+      {R"("q": "bf16[1,{m},8,128]", "k": "bf16[1,{m},8,128]", "v": "bf16[1,{m},8,128]", )"
+       R"("d_out": "bf16[1,{m},8,128]", "out": "bf16[1,{m},8,128]", "lse": "f32[1,{m},8]", )"
+       R"("causal": true, "scale": 0.005)"});
+}
+
 }  // namespace tilewright::ops

@@ -1,4 +1,4 @@
-// The calls that DeepSeek-V3 and V4 make of each operator, from decoding to a long prefill.
+// The calls that DeepSeek-V3, V4 and Llama make of each operator, from decoding to a long prefill.
 #pragma once
 
 #include <string>
@@ -20,5 +20,7 @@ std::vector<std::string> typical_route();
 std::vector<std::string> typical_permute();
 std::vector<std::string> typical_combine();
 std::vector<std::string> typical_moe();
+std::vector<std::string> typical_attention();
+std::vector<std::string> typical_attention_backward();
 
 }  // namespace tilewright::ops

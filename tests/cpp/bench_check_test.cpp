@@ -43,6 +43,8 @@ INSTANTIATE_TEST_SUITE_P(, Checks, testing::Values(DeviceId::Host, DeviceId::Cud
 
 TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
   const std::string norm = R"("x": "bf16[2,3,200]", "weight": "fp32[200]", "eps": 1e-3)";
+  const std::string qkv =
+      R"("q": "bf16[2,12,4,32]", "k": "bf16[2,10,2,32]", "v": "bf16[2,10,2,16]")";
   const std::vector<std::pair<std::string, std::string>> calls{
       {"quantize", R"("x": "bf16[64,640]", "format": "e4m3", "scale": "fp32")"},
       {"quantize", R"("x": "fp32[5,100]", "format": "e2m1")"},
@@ -76,7 +78,14 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
                      "weights": "fp32[5,3]")"},
       {"moe", R"("x": "bf16[7,144]", "weights": "fp32[7,2]", "experts": "int32[7,2] uniform 4",
                  "gate_up": "e4m3[3,320,144]", "gate_up_scales": "fp32[3,3,2] powers",
-                 "down": "e4m3[3,144,160]", "down_scales": "fp32[3,2,2] powers", "limit": 9)"}};
+                 "down": "e4m3[3,144,160]", "down_scales": "fp32[3,2,2] powers", "limit": 9)"},
+      {"attention", qkv + R"(, "causal": true, "window": 7, "sinks": "bf16[4]", "softcap": 9)"},
+      {"attention", R"("q": "e4m3[2,3,4,32]", "k": "e4m3[5,16,2,32]", "v": "e4m3[5,16,2,16]",
+                      "page_table": "int32[2,9] below 5", "key_lengths": "int32[2] below 144",
+                      "k_descale": "fp32[2,2] scales", "v_descale": "fp32[2] scales")"},
+      {"attention_backward", qkv + R"(, "d_out": "bf16[2,12,4,16]", "out": "bf16[2,12,4,16]",
+                                     "lse": "fp32[2,12,4]", "d_lse": "fp32[2,12,4]", "causal": true,
+                                     "scale": 0.02, "sinks": "fp32[4]", "softcap": 2)"}};
   for (const ops::Operator& entry : ops::operators())
     EXPECT_GT(std::ranges::count(calls, entry.name, &decltype(calls)::value_type::first), 0);
   for (const auto& [type, args] : calls) {

@@ -56,7 +56,23 @@ def make_experts():
     return layer
 
 
-@pytest.mark.parametrize("make", [make_layer, make_experts])
+def make_attention():
+    """Each row is a sequence that decodes, and then all are one."""
+    pages, sinks = torch.randn(2, 3, 16, 1, 64).to(ref.E4M3).unbind(), torch.randn(2)
+
+    def layer(x):
+        q, table = x.view(-1, 1, 2, 64), x[:, :4].abs().clamp(max=2).int()
+        lengths = x[:, 4].abs().clamp(max=64).int()
+        decoded = ops.attention(
+            q, *pages, key_lengths=lengths, page_table=table, out_dtype=torch.float32
+        )
+        rows = q.transpose(0, 1)
+        return decoded, *ops.attention(rows, rows, rows, True, sinks=sinks, return_lse=True)
+
+    return layer
+
+
+@pytest.mark.parametrize("make", [make_layer, make_experts, make_attention])
 def test_in_one_graph_for_any_number_of_rows(target, make):
     torch.compiler.reset()
     layer = make()
@@ -68,7 +84,7 @@ def test_in_one_graph_for_any_number_of_rows(target, make):
         assert all(map(torch.equal, results, layer(x)))
 
 
-@pytest.mark.parametrize("make", [make_layer, make_experts])
+@pytest.mark.parametrize("make", [make_layer, make_experts, make_attention])
 def test_with_inductor_and_in_a_cuda_graph(target, make):
     if target != "cuda:sm_90a":
         pytest.skip("needs a GPU")
@@ -93,6 +109,18 @@ def test_autograd_through_the_norms(target, compiled):
     actual = torch.autograd.grad(ours(*leaves, ops.rms_norm, ops.layer_norm), leaves)
     exact = loss(*leaves, ref.norm, lambda *given: ref.norm(*given, 1e-5, centred=True))
     torch.testing.assert_close(actual, torch.autograd.grad(exact, leaves), rtol=1e-5, atol=1e-5)
+
+
+def test_compiled_autograd_through_attention(sim):
+    def loss(q, k, v, sinks):
+        return ops.attention(q, k, v, True, sinks=sinks).square().sum()
+
+    shapes = (1, 5, 4, 32), (1, 9, 2, 32), (1, 9, 2, 16), 4
+    leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    gradients = [torch.autograd.grad(f(*leaves), leaves) for f in (compiled, loss)]
+    assert all(map(torch.equal, *gradients))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -165,6 +193,14 @@ def test_after_precompile_no_number_of_tokens_compiles_for_experts(target, forbi
     forbid()
     for tokens in (0, 1, 2, 4, 7, 16, 33, 100, 400):
         assert layer(ref.varied(tokens, 128))[0].shape == (tokens, 128)
+
+
+def test_after_precompile_no_length_compiles_for_attention(target, forbid):
+    layer = make_attention()
+    ops.precompile(lambda: layer(ref.varied(1, 128)))
+    forbid()
+    for tokens in (0, 1, 3, 40, 65, 130):
+        assert layer(ref.varied(tokens, 128))[1].shape == (1, tokens, 2, 64)
 
 
 @pytest.mark.parametrize("format", FORMATS)

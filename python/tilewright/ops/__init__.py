@@ -1,6 +1,7 @@
 """The operator library. Each operator runs where its tensors are: on a GPU or the CPU."""
 
 from tilewright.ops.ahead import forbid_compiling, precompile
+from tilewright.ops.attentions import attention, attention_backward
 from tilewright.ops.experts import combine, moe, permute, route
 from tilewright.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewright.ops.products import grouped_linear, linear, matmul
@@ -13,8 +14,8 @@ from tilewright.ops.quantizers import (
 from tilewright.ops.weights import PreparedWeight, prepare_weight
 
 __all__ = [
-    "PreparedWeight", "combine", "forbid_compiling", "grouped_linear", "layer_norm",
-    "layer_norm_backward", "linear", "matmul", "moe", "permute", "precompile", "prepare_weight",
-    "quantize", "quantize_in_place", "rms_norm", "rms_norm_backward", "rms_norm_quantize", "route",
-    "swiglu_quantize",
+    "PreparedWeight", "attention", "attention_backward", "combine", "forbid_compiling",
+    "grouped_linear", "layer_norm", "layer_norm_backward", "linear", "matmul", "moe", "permute",
+    "precompile", "prepare_weight", "quantize", "quantize_in_place", "rms_norm",
+    "rms_norm_backward", "rms_norm_quantize", "route", "swiglu_quantize",
 ]  # fmt: skip

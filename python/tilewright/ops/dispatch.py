@@ -21,7 +21,9 @@ class _ForTorch(NamedTuple):
     results: Callable[..., Any]
     """Takes the operator's arguments, and makes empty tensors like its results."""
     gradients: Callable[..., tuple[Any, ...]] | None
-    """Takes the result's gradient and the arguments, and gives a gradient for each of those."""
+    """Takes each result's gradient and the arguments, and gives a gradient for each of those."""
+    needs_results: bool
+    """Whether `gradients` takes the results too, after their gradients."""
 
 
 _for_torch: dict[str, _ForTorch] = {}
@@ -30,8 +32,10 @@ _defining = threading.Lock()
 _core.set_library_folders(targets.nvrtc_folders())
 
 
-def describe_to_torch(name: str, results: Callable[..., Any], gradients: Any = None) -> None:
-    _for_torch[name] = _ForTorch(results, gradients)
+def describe_to_torch(
+    name: str, results: Callable[..., Any], gradients: Any = None, needs_results: bool = False
+) -> None:
+    _for_torch[name] = _ForTorch(results, gradients, needs_results)
     if "torch" in sys.modules:
         _define(name)  # An exported program may name it before anything has called it.
 
@@ -91,7 +95,7 @@ def _define(name: str) -> str:
     """Gives its name in torch."""
     import torch
 
-    operator, (results, gradients) = _core.operators[name], _for_torch[name]
+    operator, (results, gradients, needs_results) = _core.operators[name], _for_torch[name]
     with _defining:
         if not hasattr(torch.ops.tilewright, name):
             defined = torch.library.custom_op(
@@ -103,7 +107,8 @@ def _define(name: str) -> str:
             defined.register_fake(results)
             if gradients:
                 backward = functools.partial(_backward, gradients)
-                defined.register_autograd(backward, setup_context=_save)
+                save = functools.partial(_save, needs_results)
+                defined.register_autograd(backward, setup_context=save)
             elif operator.results:
                 defined.register_autograd(_refusing(torch, name), setup_context=_note_shapes)
     return name
@@ -134,19 +139,21 @@ def _note_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.shapes = [getattr(x, "shape", None) for x in inputs]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    is_tensor = [hasattr(x, "shape") for x in inputs]
-    ctx.save_for_backward(*[x if yes else None for x, yes in zip(inputs, is_tensor, strict=True)])
-    ctx.others = [None if yes else x for x, yes in zip(inputs, is_tensor, strict=True)]
+def _save(needs_results: bool, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    kept = (*output, *inputs) if needs_results else inputs
+    is_tensor = [hasattr(x, "shape") for x in kept]
+    ctx.save_for_backward(*[x if yes else None for x, yes in zip(kept, is_tensor, strict=True)])
+    ctx.others = [None if yes else x for x, yes in zip(kept, is_tensor, strict=True)]
 
 
-def _backward(gradients: Callable[..., tuple[Any, ...]], ctx: Any, dy: Any) -> tuple[Any, ...]:
+def _backward(gradients: Callable[..., tuple[Any, ...]], ctx: Any, *dys: Any) -> tuple[Any, ...]:
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    inputs = [other if tensor is None else tensor for tensor, other in pairs]
+    kept = [other if tensor is None else tensor for tensor, other in pairs]
+    inputs = kept[-len(ctx.needs_input_grad) :]
     return tuple(
         gradient.to(x.dtype) if is_needed else None
         for x, gradient, is_needed in zip(
-            inputs, gradients(dy, *inputs), ctx.needs_input_grad, strict=True
+            inputs, gradients(*dys, *kept), ctx.needs_input_grad, strict=True
         )
     )
 

@@ -1,10 +1,8 @@
 // The layer rounds twice between its products, and a rounding can make a small doubt large. So the
 // reference shakes each expert's hidden row within its slack, and sees which values move.
 #include <algorithm>
-#include <future>
 #include <random>
 #include <set>
-#include <thread>
 
 #include "ops/experts/reference.h"
 #include "support/formats.h"
@@ -108,20 +106,13 @@ class Layer {
     return own >= 0 && own < count_ ? std::optional(own) : std::nullopt;
   }
 
-  /// On all cores.
   std::vector<Expected> gates_and_ups(int64_t token, int64_t expert) const {
     Row x;
     for (int64_t k = 0; k < first_.depth(); ++k) x.push_back(x_(token, k));
     std::vector<Expected> sums(first_.columns());
-    const int64_t threads = std::max(std::thread::hardware_concurrency(), 1U);
-    std::vector<std::future<void>> helpers;
-    for (int64_t thread = 0; thread < threads; ++thread) {
-      helpers.push_back(std::async(std::launch::async, [&, thread] {
-        for (int64_t j = thread; j < first_.columns(); j += threads)
-          sums[j] = first_.sum([&](int64_t k) { return x[k]; }, expert, j);
-      }));
-    }
-    for (std::future<void>& helper : helpers) helper.get();
+    on_all_cores(first_.columns(), [&](int64_t j) {
+      sums[j] = first_.sum([&](int64_t k) { return x[k]; }, expert, j);
+    });
     return sums;
   }
 
@@ -185,7 +176,7 @@ Reference moe_reference(const KnownTokens& tokens, const KnownOperand& gate_up,
   Reference reference = layer->reference(weight_bytes);
   reference.outcomes = {{tokens.x.type, tokens.x.shape,
                          [layer](int64_t i, int64_t j) { return layer->element(i, j); }}};
-  reference.affordable_rows = [layer] { return layer->affordable_rows(); };
+  reference.affordable_rows = [layer](size_t /*outcome*/) { return layer->affordable_rows(); };
   return reference;
 }
 

@@ -5,34 +5,10 @@
 #pragma once
 
 #include "ops/product/tiling.h"
+#include "ops/turn.h"
 #include "tilewright/expert.h"
 
 namespace tilewright::ops {
-
-/// A turn that a thread counts as a slot and a lap, so that the ring's calls need no division.
-class Turn {
- public:
-  explicit Turn(int stages) : stages_(stages), slot_(var("slot", i32)), lap_(var("lap", i32)) {}
-
-  Expr now() const {
-    const Expr slot = let("slot", slot_);
-    assume(slot >= 0 && slot < stages_);
-    return let("lap", lap_) * stages_ + slot;
-  }
-  Expr previous_slot() const {
-    const Expr slot = let("previous", select(slot_ == 0, stages_ - 1, slot_ - 1));
-    assume(slot >= 0 && slot < stages_);
-    return slot;
-  }
-  void advance() const {
-    lap_ += cast(i32, slot_ == stages_ - 1);
-    slot_ = select(slot_ == stages_ - 1, 0, slot_ + 1);
-  }
-
- private:
-  int stages_;
-  Element slot_, lap_;
-};
 
 struct RingBlock : RingRecipe {
   RingBlock(const RingRecipe& recipe, const Operands& operands, const Tensor& scales_by_group,
