@@ -129,6 +129,8 @@ def time_gemm(arguments: argparse.Namespace) -> None:
 def time_attention(_: argparse.Namespace) -> None:
     import torch
 
+    from tilewright import ops
+
     heads, length, dim = 8, 1024, 64
     q, k, v = torch.randn(3, 1, length, heads, dim).bfloat16()
     by_head = [t.float().transpose(1, 2).contiguous() for t in (q, k, v)]
@@ -140,6 +142,12 @@ def time_attention(_: argparse.Namespace) -> None:
         peer = work, lambda: attend(*by_head, is_causal=causal)
         name = f"examples/flash_attention.py{', causal' * causal}, torch"
         compare(name, "GFLOP/s", (work, lambda: kernel(q, k, v)), peer)
+        ours = work, lambda: ops.attention(q, k, v, causal)
+        torch.testing.assert_close(ours[1]().float(), peer[1]().transpose(1, 2), atol=2e-2, rtol=0)
+        compare(f"attention{', causal' * causal}, torch's fp32", "GFLOP/s", ours, peer)
+        narrow = [t.bfloat16() for t in by_head]
+        peer = work, lambda: attend(*narrow, is_causal=causal)
+        compare(f"attention{', causal' * causal}, torch's bf16", "GFLOP/s", ours, peer)
 
     for causal in (False, True):
         one(causal)

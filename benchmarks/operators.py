@@ -17,6 +17,7 @@ from tilewright import ops
 from timing import H100_BYTES_PER_MICROSECOND, isolated_microseconds, rotate, rotation_microseconds
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+import attentions
 import narrow
 import references as ref
 from narrow import normal
@@ -205,7 +206,7 @@ def precompile():
 
 SUITES = [
     precompile, decode, decode_2gb, isolated, middle, prefill, prefill_quantised, matmul,
-    other_matmuls, rows, *narrow.SUITES,
+    other_matmuls, rows, *narrow.SUITES, *attentions.SUITES,
 ]  # fmt: skip
 
 
