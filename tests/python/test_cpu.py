@@ -326,7 +326,13 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         formats = ("fp8_block", "fp8_tensor", "int8", "ternary", "int4", "mxfp4", "nvfp4")
         return [ops.prepare_weight(weight, name) for name in formats]
 
+    q, lse = x.view(1, rows, 6, 64), torch.zeros(1, rows, 6)
     calls = {
+        "attention": lambda f: (
+            f(q, q, q),
+            f(q, q, q, key_lengths=counts[:1], page_table=slots[:1]),
+        ),
+        "attention_backward": lambda f: f(q, q, q, q, q, lse, sinks=v[:6]),
         "combine": lambda f: f(x, slots, shares),
         "grouped_linear": lambda f: [f(x, each, counts) for each in prepared(stack)],
         "layer_norm": lambda f: f(x, v, v),
