@@ -11,7 +11,7 @@ namespace tilewright::ops {
 
 struct RingAttentionRecipe {
   ForwardForm form;
-  int rows;  ///< 64 or 128.
+  int rows = 128;  ///< Or 64.
 
   bool is_fp8() const { return form.q.bits == 8; }
   /// Whether keys and values are widened to the queries' type.

@@ -88,7 +88,7 @@ void RunningSoftmax::exponentiate(int first, int end) const {
 void RunningSoftmax::round() const {
   for (auto [i, k] : parallel(rows_, keys_))
     weights(i, k) = exponentials_(i, weights.type().bits == 8 ? key_in_place(k) : k);
-  reduce_in_lanes(exponentials_, parts_, operator+);
+  reduce_in_lanes(exponentials_, parts_, [](const Expr& a, const Expr& b) { return a + b; });
 }
 
 void RunningSoftmax::weigh() const {
