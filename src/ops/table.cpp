@@ -1,6 +1,7 @@
 #include "ops/table.h"
 
 #include "ops/attention/reference.h"
+#include "ops/entries.h"
 #include "ops/experts/reference.h"
 #include "ops/norm/reference.h"
 #include "ops/product/reference.h"
@@ -10,26 +11,8 @@
 namespace tilewright::ops {
 namespace {
 
-using Values = Operator::Values;
-using Known = Operator::Known;
-using Launch = const LaunchOptions&;
-using enum Operator::Parameter::Kind;
+using namespace entries;
 
-constexpr bool kOptional = true;
-constexpr auto kTensor = Operator::Parameter::Tensor;
-
-template <class T, class Value>
-std::optional<T> maybe(const Value& value) {
-  const T* given = std::get_if<T>(&value);
-  return given != nullptr ? std::optional(*given) : std::nullopt;
-}
-
-template <class Tensor>
-const Tensor& tensor(const Operator::ValueWith<Tensor>& value) {
-  return std::get<Tensor>(value);
-}
-std::string_view word(const auto& value) { return maybe<std::string_view>(value).value_or(""); }
-double real(const auto& value) { return std::get<double>(value); }
 NormOptions norm(const Operator::Value& eps) { return {real(eps)}; }
 
 /// A quantiser's parameters end alike.
@@ -146,14 +129,6 @@ std::vector<Operator> norms() {
        },
        typical_norm_backward},
   };
-}
-
-using Parameters = std::vector<Operator::Parameter>;
-
-Parameters joined(std::initializer_list<Parameters> runs) {
-  Parameters all;
-  for (const Parameters& run : runs) all.insert(all.end(), run.begin(), run.end());
-  return all;
 }
 
 /// A `Weight` is five parameters, of which `Activations` have the first three.
