@@ -89,6 +89,11 @@ void start_store(const Part& from, const Part& to, const TmaOptions& options = {
                  const Loc& loc = {});
 /// From global to shared memory, 16 bytes for each thread in turn. It closes a group.
 void start_copy(const Part& from, const Part& to, const Loc& loc = {});
+/// This thread's own copy of 4, 8 or 16 bytes: `count` elements from `from` on. Unless `reads`
+/// holds and they exist, it writes zeros.
+void start_thread_copy(const Element& from, const Element& to, int count, const Expr& reads = true,
+                       const Loc& loc = {});
+void close_copy_group(const Loc& loc = {});
 
 /// Each waits until at most so many of this thread's groups are pending.
 void wait_for_copies(int pending = 0, const Loc& loc = {});

@@ -281,6 +281,62 @@ AttentionGradients attention_backward(const TensorView& d_out, const TensorView&
                                       const AttentionOptions& = {}, const MaybeTensor& d_lse = {},
                                       const LaunchOptions& = {}, const Loc& = {});
 
+// Latent attention. All heads share one row for each key, whose first `value_dim` columns are its
+// value. `q` is batch x queries x heads x columns, and the results are as for `attention`.
+
+struct LatentOptions {
+  bool causal = false;  ///< As in `AttentionOptions`, like the next four.
+  std::optional<double> scale;
+  MaybeTensor sinks, key_lengths, page_table;
+  MaybeTensor q_descale, kv_descale;  ///< One `f32` each, not negative.
+  /// Whether a query's keys may be divided among blocks. By default, if that ends sooner.
+  std::optional<bool> split_keys;
+};
+
+/// `kv` is batch x keys x columns, or a pool of pages. It has the type of `q`, or is `e4m3`.
+Attended latent_attention(const TensorView& q, const TensorView& kv, int64_t value_dim = 512,
+                          const LatentOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+struct SparseOptions {
+  bool causal = false;  ///< As in `LatentOptions`, like all but the lengths.
+  std::optional<double> scale;
+  MaybeTensor sinks;
+  MaybeTensor lengths;  ///< How many of its indices each query uses: batch x queries, or batch.
+  std::optional<bool> split_keys;
+};
+
+/// Each query sees the rows of `kv` that its indices name, and passes over those out of range. `kv`
+/// is batch x keys x columns and `indices` batch x queries x slots. Both may have one more
+/// dimension before the last, for groups of neighbouring heads.
+Attended sparse_attention(const TensorView& q, const TensorView& kv, const TensorView& indices,
+                          int64_t value_dim = 512, const SparseOptions& = {},
+                          const LaunchOptions& = {}, const Loc& = {});
+
+struct SparseGradients {
+  Array q, kv, sinks;
+};
+
+/// As `attention_backward`. That of `kv` is summed in `f32`, in no fixed order.
+SparseGradients sparse_attention_backward(const TensorView& d_out, const TensorView& q,
+                                          const TensorView& kv, const TensorView& indices,
+                                          const TensorView& out, const TensorView& lse,
+                                          const SparseOptions& = {}, const MaybeTensor& d_lse = {},
+                                          const LaunchOptions& = {}, const Loc& = {});
+
+struct SparseDecodeOptions {
+  std::optional<double> scale;  ///< As in `SparseOptions`, like the next three.
+  MaybeTensor sinks, lengths;
+  std::optional<bool> split_keys;
+  /// More keys for the same softmax, from a cache of the same format.
+  MaybeTensor extra_cache, extra_indices, extra_lengths;
+};
+
+/// `sparse_attention` over pages x rows x columns, whose rows the indices number. A cache of bytes
+/// has DeepSeek's FP8 format: V3.2's with 656 in a row, and V4's with 584.
+Attended sparse_decode(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                       int64_t value_dim = 512, const SparseDecodeOptions& = {},
+                       const LaunchOptions& = {}, const Loc& = {});
+
 // Compiling ahead
 
 /// Calls `calls`, in which this thread's operators give zeros and run nothing but

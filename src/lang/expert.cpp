@@ -124,6 +124,13 @@ void start_copy(const Part& from, const Part& to, const Loc& loc) {
   builder(loc).copy_as(from.operand(), to.operand(), {.completion = Completion::OwnGroup}, loc);
 }
 
+void start_thread_copy(const Element& from, const Element& to, int count, const Expr& reads,
+                       const Loc& loc) {
+  builder(loc).copy_async(to, from, count, checked(reads, loc), loc);
+}
+
+void close_copy_group(const Loc& loc) { instruct(Intrinsic::CopyCommit, {}, loc); }
+
 void wait_for_copies(int pending, const Loc& loc) { instruct(Intrinsic::CopyWait, {pending}, loc); }
 void wait_for_stores(int pending, const Loc& loc) { instruct(Intrinsic::TmaWait, {pending}, loc); }
 void wait_for_gemms(int pending, const Loc& loc) { instruct(Intrinsic::GemmWait, {pending}, loc); }

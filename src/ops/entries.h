@@ -35,3 +35,10 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
 }
 
 }  // namespace tilewright::ops::entries
+
+namespace tilewright::ops {
+
+// The families that keep their rows in their own folders.
+std::vector<Operator> latent_attentions();
+
+}  // namespace tilewright::ops

@@ -472,7 +472,8 @@ std::vector<Operator> attentions() {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = [] {
     std::vector<Operator> all;
-    for (const auto& family : {quantisers(), norms(), products(), experts(), attentions()})
+    for (const auto& family :
+         {quantisers(), norms(), products(), experts(), attentions(), latent_attentions()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

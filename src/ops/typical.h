@@ -22,5 +22,9 @@ std::vector<std::string> typical_combine();
 std::vector<std::string> typical_moe();
 std::vector<std::string> typical_attention();
 std::vector<std::string> typical_attention_backward();
+std::vector<std::string> typical_latent_attention();
+std::vector<std::string> typical_sparse_attention();
+std::vector<std::string> typical_sparse_attention_backward();
+std::vector<std::string> typical_sparse_decode();
 
 }  // namespace tilewright::ops

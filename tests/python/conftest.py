@@ -106,3 +106,11 @@ def tiling(request, target):
 def sim(monkeypatch):
     """For tests of the front end and of the simulator's checks, which no architecture changes."""
     monkeypatch.setenv("TILEWRIGHT_TARGET", "sim")
+
+
+@pytest.fixture(params=[each for each in runnable_targets() if not str(each).startswith("sim")])
+def hardware(request, monkeypatch):
+    """As `target`, for sizes that would take the simulator too long."""
+    monkeypatch.setenv("TILEWRIGHT_TARGET", request.param)
+    with torch.device(targets.torch_device(request.param)):
+        yield request.param

@@ -3,6 +3,12 @@
 from tilewright.ops.ahead import forbid_compiling, precompile
 from tilewright.ops.attentions import attention, attention_backward
 from tilewright.ops.experts import combine, moe, permute, route
+from tilewright.ops.latents import (
+    latent_attention,
+    sparse_attention,
+    sparse_attention_backward,
+    sparse_decode,
+)
 from tilewright.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewright.ops.products import grouped_linear, linear, matmul
 from tilewright.ops.quantizers import (
@@ -18,4 +24,5 @@ __all__ = [
     "grouped_linear", "layer_norm", "layer_norm_backward", "linear", "matmul", "moe", "permute",
     "precompile", "prepare_weight", "quantize", "quantize_in_place", "rms_norm",
     "rms_norm_backward", "rms_norm_quantize", "route", "swiglu_quantize",
+    "latent_attention", "sparse_attention", "sparse_attention_backward", "sparse_decode",
 ]  # fmt: skip

@@ -83,13 +83,15 @@ class Forward {
                          v.flat(), v.strides[0], v.strides[1], splits, out, sums}));
       });
     };
-    if (!is_cpu && machine.target.gpu.is_hopper() && suits_tma(p_.q) && suits_tma(p_.k) &&
-        suits_tma(p_.v)) {
+    const int width = std::max(form.dim, form.value_dim);
+    if (!is_cpu && machine.target.gpu.is_hopper() && width <= kWidestHead && suits_tma(p_.q) &&
+        suits_tma(p_.k) && suits_tma(p_.v)) {
       const RingAttentionRecipe recipe{form, is_few ? 64 : 128};
       return start(recipe, recipe.keys(), machine.processors,
                    [&](const auto&... all) { launch_persistent(all...); });
     }
-    PlainAttentionRecipe recipe{form, 64, std::max(form.dim, form.value_dim) > 128 ? 32 : 64, 2};
+    PlainAttentionRecipe recipe{form, 64, width > 128 ? 32 : 64, 2};
+    if (width > kWidestHead && !machine.target.gpu.is_hopper()) recipe = {form, 32, 16, 2};
     if (is_cpu) recipe = {form, queries * form.fold <= 4 ? 4 : (is_few ? 16 : 128), 128, 2};
     start(recipe, recipe.keys, is_cpu ? cpu::thread_count() : 2 * machine.processors,
           [&](const auto& own, int64_t /*items*/, const auto& all) { call_.launch(own, all); });
@@ -155,7 +157,8 @@ class Forward {
 Attended attention(const TensorView& q, const TensorView& k, const TensorView& v,
                    const AttentionOptions& options, const LaunchOptions& launch, const Loc& loc) {
   Call call("attention", q, launch, loc);
-  const AttentionProblem problem(call, q, k, v, options, std::array{bf16, f16, e4m3});
+  const AttentionProblem problem(call, q, k, v, options, std::array{bf16, f16, e4m3},
+                                 2 * kWidestHead);
   const Type type = options.out.value_or(q.type == f16 ? f16 : bf16);
   call.expect_type("out_dtype", type, kFloats);
   if (options.splits) call.expect_within("splits", *options.splits, 1, kMostSplits);

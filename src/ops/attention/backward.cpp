@@ -1,7 +1,6 @@
 #include "ops/attention/gradients.h"
+#include "ops/attention/incoming.h"
 #include "ops/attention/problem.h"
-#include "ops/norm/kernels.h"
-#include "support/integers.h"
 
 namespace tilewright::ops {
 namespace {
@@ -32,49 +31,19 @@ AttentionGradients attention_backward(const TensorView& d_out, const TensorView&
   Call call("attention_backward", q, launch, loc);
   if (options.page_table || options.q_descale || options.k_descale || options.v_descale)
     call.refuse("there is no gradient through pages or descales");
-  const AttentionProblem p(call, q, k, v, options, std::array{bf16, f16});
-  const auto [batch, length, heads, _] = p.q.shape;
-  const auto like_result = [&](const char* name, const TensorView& given,
-                               std::span<const Type> types) {
-    call.expect_shape(name, given, with_columns(q, p.form.value_dim), "like the result");
-    return as_heads(call, name, given, types);
-  };
-  const Shape of_rows{batch, length, heads};
-  const auto like_lse = [&](const char* name, const MaybeTensor& given) {
-    if (!given) return Strided();
-    call.expect_shape(name, *given, rows_of(q), "one for each query and head");
-    return dense_tensor(call.dense(call.matrix(name, *given, std::array{f32})).data, f32, q.device,
-                        of_rows);
-  };
-  const Strided incoming = like_result("d_out", d_out, std::array{q.type});
-  const Strided result = like_result("out", out, kFloats);
-  const std::array sums{like_lse("lse", lse), like_lse("d_lse", d_lse)};
-
+  const AttentionProblem p(call, q, k, v, options, std::array{bf16, f16}, kWidestHead);
+  const Incoming incoming(call, q, p.form.value_dim, d_out, out, lse, d_lse);
   const auto gradient = [&](const TensorView& of) {
     return call.output(of.type, {of.shape.begin(), of.shape.end()});
   };
   AttentionGradients all{gradient(q), gradient(k), gradient(v),
-                         call.output(f32, {options.sinks ? heads : 0})};
+                         call.output(f32, {options.sinks ? p.heads() : 0})};
   if (as_matrix(all.q).is_empty() || as_matrix(all.k).is_empty()) {
     for (const Array* each : {&all.q, &all.k, &all.v, &all.sinks}) call.clear(as_matrix(*each));
     return all;
   }
 
-  const auto facts = [&, batch = batch, length = length, heads = heads] {
-    const int64_t padded = round_up(length, 4);  // For TMA.
-    Strided made = dense_tensor(call.workspace(f32, batch * heads, padded).data, f32, q.device,
-                                {batch, heads, padded});
-    made.shape[2] = length;
-    return made;
-  };
-  const Strided divisors = facts();
-  const Strided means = facts();
-  const Strided terms = options.sinks ? call.workspace(f32, batch * length, heads) : Strided();
-  call.launch(RowFactsRecipe{q.type, out.type, p.form.value_dim, p.form.sinks, d_lse.has_value()},
-              {incoming, result, sums[0], sums[1], p.sinks, divisors, means,
-               options.sinks ? dense_tensor(terms.data, f32, q.device, of_rows) : Strided()});
-  if (options.sinks) call.launch(SumRowsRecipe(), {terms, as_matrix(all.sinks).flat()});
-
+  const auto [divisors, means] = incoming.facts(call, p.sinks, all.sinks);
   const auto target = [&](const Array& array) { return as_heads(call, "", array, kFloats); };
   AttentionForm form = p.form;
   form.has_idle_queries = !form.is_ragged() && p.has_idle_queries();
@@ -82,9 +51,10 @@ AttentionGradients attention_backward(const TensorView& d_out, const TensorView&
     using enum GradientRecipe::Of;
     const Strided kept =
         recipe.of == Values ? Strided() : target(recipe.of == Queries ? all.q : all.k);
-    call.launch(recipe, p.operands(p.lines(recipe.side(), recipe.rows),
-                                   {incoming, divisors, recipe.of == Values ? Strided() : means,
-                                    kept, recipe.of >= Values ? target(all.v) : Strided()}));
+    call.launch(recipe,
+                p.operands(p.lines(recipe.side(), recipe.rows),
+                           {incoming.d_out, divisors, recipe.of == Values ? Strided() : means, kept,
+                            recipe.of >= Values ? target(all.v) : Strided()}));
   }
   return all;
 }

@@ -1,21 +1,10 @@
 #include "ops/attention/forward.h"
 
-#include <cmath>
 #include <numbers>
 
+#include "ops/attention/merging.h"
+
 namespace tilewright::ops {
-namespace {
-
-/// What turns a row's totals into its result. `top` and `sink` are in base 2.
-Expr normaliser(const Expr& top, const Expr& sum, const std::optional<Expr>& sink) {
-  return select(sum == 0, 0.0, 1.0 / (sink ? sum + exp2(*sink - top) : sum));
-}
-
-Expr log_sum_exp(const Expr& top, const Expr& sum) {
-  return select(sum == 0, -infinity(f32), (top + log2(sum)) * std::numbers::ln2);
-}
-
-}  // namespace
 
 ForwardOperands::ForwardOperands(KernelBuilder& kernel, const ForwardForm& form)
     : AttentionOperands(kernel, form),
@@ -32,11 +21,9 @@ ForwardOperands::ForwardOperands(KernelBuilder& kernel, const ForwardForm& form)
   if (!is_split_) splits_ = 1;
 }
 
-/// A negative one would turn the softmax's maximum into a minimum.
 Expr ForwardOperands::descale(size_t which, const Expr& sequence, const Expr& head) const {
   if (!has_descales_.at(which)) return 1.0;
-  const Expr given = let("descale", descales_.at(which)(clamp(sequence, 0, sequences - 1), head));
-  return select(given < 0, NAN, given);
+  return checked_descale(descales_.at(which)(clamp(sequence, 0, sequences - 1), head));
 }
 
 std::pair<AttentionJob, KeySource> ForwardOperands::job(const Expr& item, int rows, int keys,
@@ -113,7 +100,6 @@ void ForwardOperands::write(const AttentionJob& job, const std::vector<Tile>& to
 }
 
 Kernel MergeRecipe::build() const {
-  constexpr int kAtOnce = 16;  // Loads that a thread has in flight.
   KernelBuilder kernel("merge_splits", {.fast_math = true});
   const Expr splits = kernel.dynamic("splits");
   const Expr rows = kernel.dynamic("rows");
@@ -125,34 +111,13 @@ Kernel MergeRecipe::build() const {
   const Tensor lse = kernel.input("lse", f32, {rows});
 
   launch_dependent(rows, 128, [&](const Expr& row) {
-    const Tile terms = fragment("terms", f32, {kMostSplits});
-    const Tile shares = shared("shares", f32, {kMostSplits});
-    const Tile top = fragment("top", f32, {1});
-    const Tile sum = fragment("sum", f32, {1});
-    const Tile total = fragment("total", f32, {value_dim});
-    const auto counts = [&](const Expr& s) { return sums(s, row, 1) != 0; };
-    for (const Expr& s : parallel(kMostSplits))
-      terms(s) = select(counts(s), sums(s, row, 0), min_value(f32));
-    reduce_max(terms, top);
-    for (const Expr& s : parallel(kMostSplits)) {
-      const Expr share = let("share", exp2(terms(s) - top(0)));
-      shares(s) = share;
-      terms(s) = share * sums(s, row, 1);
-    }
-    reduce_sum(terms, sum);
-
-    clear(total);
-    for (const Expr& first : serial(0, splits, kAtOnce)) {
-      for (const Expr& d : parallel(value_dim)) {
-        for (const Expr& s : unrolled(kAtOnce))
-          total(d) += shares((first + s) % kMostSplits) * parts(first + s, row, d);
-      }
-    }
     std::optional<Expr> sink;
     if (sinks) sink = of_heads.value_or(trunc_mod(row, heads), 0) * std::numbers::log2e;
-    for (const Expr& d : parallel(value_dim))
-      result(row, d) = total(d) * normaliser(top(0), sum(0), sink);
-    for (const Expr& i : parallel(1)) lse(row) = log_sum_exp(top(i), sum(i));
+    merge(
+        {splits, kMostSplits, value_dim, [&](const Expr& s) { return sums(s, row, 0); },
+         [&](const Expr& s) { return sums(s, row, 1); },
+         [&](const Expr& s, const Expr& d) { return parts(s, row, d); }},
+        sink, [&](const Expr& d) { return result(row, d); }, lse(row));
   });
   return kernel.finish();
 }

@@ -1,19 +1,10 @@
 #include "ops/attention/gradients.h"
 
-#include <cmath>
-#include <numbers>
-
+#include "ops/attention/incoming.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
 namespace {
-
-Tensor declare_facts(KernelBuilder& kernel, const std::string& name,
-                     const std::vector<Expr>& like) {
-  return kernel.input(
-      name, f32, {like[0], like[2], like[1]},
-      {kernel.dynamic(name + "_by_batch", i64), kernel.dynamic(name + "_by_head", i64), 1});
-}
 
 /// The *kept* rows are those whose gradient a block sums. Its scores have a row for each.
 class Gradients {
@@ -196,47 +187,6 @@ class Gradients {
 };
 
 }  // namespace
-
-Kernel RowFactsRecipe::build() const {
-  constexpr int kRows = 32;
-  KernelBuilder kernel("attention_rows");
-  const std::vector<Expr> sizes{kernel.dynamic("batch"), kernel.dynamic("rows"),
-                                kernel.dynamic("heads")};
-  const Tensor d_out = declare_heads(kernel, "d_out", type, sizes, value_dim);
-  const Tensor result = declare_heads(kernel, "out", out, sizes, value_dim);
-  const Tensor lse = kernel.input("lse", f32, sizes);
-  const Tensor d_lse = kernel.input("d_lse", f32, sizes);
-  const MaybeVector of_heads(kernel, "sinks", sinks, sizes[2]);
-  const Tensor divisors = declare_facts(kernel, "divisors", sizes);
-  const Tensor means = declare_facts(kernel, "means", sizes);
-  const Tensor sink_terms = kernel.input("sink_terms", f32, sizes);
-
-  const Expr tiles = ceil_div(sizes[1], kRows);
-  for (const Expr& block : grid({sizes[0] * tiles * sizes[2]})) {
-    const Expr head = let("head", trunc_mod(block, sizes[2]));
-    const Expr batch = let("batch", trunc_div(block, sizes[2] * tiles));
-    const Expr top = let("top", trunc_mod(trunc_div(block, sizes[2]), tiles) * kRows);
-    const Tile products = fragment("products", f32, {kRows, value_dim});
-    const Tile mean = fragment("mean", f32, {kRows});
-    for (auto [i, d] : parallel(kRows, value_dim))
-      products(i, d) =
-          cast(f32, d_out(batch, top + i, head, d)) * cast(f32, result(batch, top + i, head, d));
-    reduce_sum(products, mean);
-    for (const Expr& i : parallel(kRows)) {
-      const Expr own = let("own", lse(batch, top + i, head));
-      const Expr sink = of_heads.value_or(head, -HUGE_VAL);
-      const Expr is_empty = own == -infinity(f32);
-      const Expr whole = let("whole", sinks ? max(own, sink) + log1p(exp(-abs(own - sink))) : own);
-      divisors(batch, head, top + i) = select(is_empty, infinity(f32), whole * std::numbers::log2e);
-      const Expr given = has_lse_gradient ? Expr(d_lse(batch, top + i, head)) : 0.0;
-      means(batch, head, top + i) =
-          select(is_empty, 0.0, mean(i) - select(given == 0, 0.0, given * exp(whole - own)));
-      if (sinks)
-        sink_terms(batch, top + i, head) = select(is_empty, 0.0, -mean(i) * sigmoid(sink - own));
-    }
-  }
-  return kernel.finish();
-}
 
 Kernel GradientRecipe::build() const {
   constexpr std::array kNames{"queries", "keys", "values", "keys_and_values"};

@@ -8,18 +8,6 @@
 
 namespace tilewright::ops {
 
-/// For each query and head, as batch x heads x rows: the logarithm in base 2 of what its weights
-/// were divided by, the *mean* of the weights' gradients, and its term of the sink's gradient.
-struct RowFactsRecipe {
-  Type type, out;
-  int value_dim;
-  std::optional<Type> sinks;
-  bool has_lse_gradient;
-
-  Kernel build() const;
-  bool operator==(const RowFactsRecipe&) const = default;
-};
-
 struct GradientRecipe {
   enum Of : uint8_t { Queries, Keys, Values, KeysAndValues };
 

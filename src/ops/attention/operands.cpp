@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/attention/merging.h"
 #include "support/check.h"
 
 namespace tilewright::ops {
@@ -130,9 +131,7 @@ Expr AttentionOperands::squashed(const Expr& product, const Expr& gain) const {
 }
 
 Expr AttentionOperands::slope(const Expr& gain) const {
-  // Masked scores are infinite, so it must not be zero.
-  const Expr exact = (form.is_capped ? cap : gain) * std::numbers::log2e;
-  return select(exact < 0x1p-126, 0x1p-126, exact);
+  return slope_for(form.is_capped ? cap : gain);
 }
 
 Expr AttentionOperands::sink(const Expr& head) const {

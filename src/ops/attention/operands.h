@@ -7,6 +7,7 @@ namespace tilewright::ops {
 
 /// Of sequences and of windows, so that sums of a few fit 32 bits.
 inline constexpr int64_t kLongestSequence = 1 << 28;
+/// For Hopper's kernel and the backward pass. The plain kernel takes twice that.
 inline constexpr int kWidestHead = 256;
 
 struct AttentionForm {

@@ -1,4 +1,5 @@
 #include "ops/attention/forward.h"
+#include "ops/attention/softmax.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
@@ -24,19 +25,13 @@ Kernel PlainAttentionRecipe::build() const {
     const Tile q = shared("q_tile", operand, {rows, dim});
     const Tile k = shared("k_tile", operand, {keys, dim});
     const Tile v = shared("v_tile", operand, {keys, value_dim});
-    const Tile scores = fragment("scores", f32, {rows, keys});
     const Tile weights = fragment("weights", operand, {rows, keys});
     const Tile total = fragment("total", f32, {rows, value_dim});
-    const Tile peak = fragment("peak", f32, {rows});
-    const Tile decay = fragment("decay", f32, {rows});
-    const Tile part = fragment("part", f32, {rows});
-    const Tile sum = fragment("sum", f32, {rows});
-    const Expr slope = let("slope", o.slope(job.gain));
+    const PlainSoftmax softmax(rows, keys, let("slope", o.slope(job.gain)));
+    const Tile& scores = softmax.scores;
 
     for (auto [i, d] : parallel(rows, dim)) q(i, d) = o.query(job, i, d);
     clear(total);
-    clear(sum);
-    fill(peak, min_value(f32));
     for (const Expr& step : pipelined(ceil_div(job.end - job.origin, keys), {stages})) {
       const Expr first = job.origin + step * keys;
       load(o.k, source, first, job.end, k);
@@ -52,20 +47,11 @@ Kernel PlainAttentionRecipe::build() const {
           scores(i, j) = select(is_seen, scores(i, j), -infinity(f32));
         }
       }
-      copy(peak, decay);
-      reduce_max(scores, peak, {.clear = false});
-      for (const Expr& i : parallel(rows)) decay(i) = exp2((decay(i) - peak(i)) * slope);
-      for (auto [i, j] : parallel(rows, keys))
-        scores(i, j) = exp2((scores(i, j) - peak(i)) * slope);
-      reduce_sum(scores, part);
-      for (const Expr& i : parallel(rows)) sum(i) = sum(i) * decay(i) + part(i);
-      copy(scores, weights);
-      for (auto [i, d] : parallel(rows, value_dim)) total(i, d) *= decay(i);
+      softmax.weigh(weights, total);
       load(o.v, source, first, job.end, v);
       gemm(weights, v, total);
     }
-    for (const Expr& i : parallel(rows)) peak(i) *= slope;
-    o.write(job, {total}, peak, sum, false);
+    o.write(job, {total}, softmax.finish(), softmax.sum, false);
   };
   for (const Expr& item : grid({o.items()}, {.threads = std::max(2 * rows, 32)})) {
     const auto [job, source] = o.job(item, rows, keys);

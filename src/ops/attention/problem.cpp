@@ -13,13 +13,6 @@ namespace {
 /// What a section's lines may read, of an L2 cache that holds two copies of it.
 constexpr int64_t kSectionBytes = 16 << 20;
 
-void expect_rank(const Call& call, std::string_view name, const TensorView& tensor, size_t rank,
-                 std::string_view axes) {
-  if (tensor.shape.size() != rank)
-    call.refuse(
-        format("`{}` must be {}, but has shape ({})", name, axes, fmt::join(tensor.shape, ", ")));
-}
-
 /// Numbers that do not fit must stay out of range.
 struct NarrowIndicesRecipe {
   static Kernel build() {
@@ -37,6 +30,15 @@ struct NarrowIndicesRecipe {
   bool operator==(const NarrowIndicesRecipe&) const = default;
 };
 
+}  // namespace
+
+void expect_rank(const Call& call, std::string_view name, const TensorView& tensor, size_t rank,
+                 std::string_view axes) {
+  if (tensor.shape.size() != rank)
+    call.refuse(
+        format("`{}` must be {}, but has shape ({})", name, axes, fmt::join(tensor.shape, ", ")));
+}
+
 Strided as_indices(Call& call, std::string_view name, const TensorView& tensor) {
   const Strided given = call.dense(call.matrix(name, tensor, kIndices));
   if (given.type == i32) return given;
@@ -45,7 +47,18 @@ Strided as_indices(Call& call, std::string_view name, const TensorView& tensor) 
   return narrow;
 }
 
-}  // namespace
+Strided as_page_table(Call& call, const TensorView& table, int64_t sequences) {
+  expect_rank(call, "page_table", table, 2, "sequences x pages");
+  call.expect_shape("page_table", table, {sequences, table.shape[1]}, "a row for each sequence");
+  return as_indices(call, "page_table", table);
+}
+
+double checked_scale(const Call& call, std::optional<double> given, int64_t dim) {
+  const double scale = given.value_or(1 / std::sqrt(dim));
+  if (!(scale >= 0 && scale <= 1e38))
+    call.refuse(format("`scale` must be from 0 to 1e38, but is {}", scale));
+  return scale;
+}
 
 Strided dense_tensor(void* data, Type type, DeviceId device, const Shape& shape) {
   Strided dense{data, type, device, shape.size()};
@@ -75,7 +88,7 @@ Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
 
 AttentionProblem::AttentionProblem(Call& call, const TensorView& given_q, const TensorView& given_k,
                                    const TensorView& given_v, const AttentionOptions& options,
-                                   std::span<const Type> types) {
+                                   std::span<const Type> types, int widest) {
   form.packs_queries = options.query_starts.has_value();
   form.packs_keys = options.key_starts.has_value();
   form.has_lengths = options.key_lengths.has_value();
@@ -100,8 +113,8 @@ AttentionProblem::AttentionProblem(Call& call, const TensorView& given_q, const 
   call.expect_shape("k", given_k, with_columns(given_k, q.shape[3]), "with the columns of `q`");
   call.expect_shape("v", given_v, with_columns(given_k, v.shape[3]),
                     "with the rows and heads of `k`");
-  call.expect_within("q.shape[-1]", q.shape[3], 1, kWidestHead);
-  call.expect_within("v.shape[-1]", v.shape[3], 1, kWidestHead);
+  call.expect_within("q.shape[-1]", q.shape[3], 1, widest);
+  call.expect_within("v.shape[-1]", v.shape[3], 1, widest);
   if (key_heads() == 0 || heads() % key_heads() != 0)
     call.refuse(
         format("the {} heads of `q` must be a multiple of the {} of `k`", heads(), key_heads()));
@@ -116,11 +129,9 @@ AttentionProblem::AttentionProblem(Call& call, const TensorView& given_q, const 
     behind_ = ahead_ = std::min(*options.window - 1, kLongestSequence);
   }
   if (options.causal) ahead_ = 0;
-  scale_ = options.scale.value_or(1 / std::sqrt(form.dim));
+  scale_ = checked_scale(call, options.scale, form.dim);
   form.is_capped = options.softcap.has_value();
   cap_ = options.softcap.value_or(1);
-  if (!(scale_ >= 0 && scale_ <= 1e38))
-    call.refuse(format("`scale` must be from 0 to 1e38, but is {}", scale_));
   if (!(cap_ >= 1e-18 && cap_ <= 1e18))
     call.refuse(format("`softcap` must be from 1e-18 to 1e18, but is {}", cap_));
 }
@@ -143,10 +154,7 @@ void AttentionProblem::find_sequences(Call& call, const AttentionOptions& option
     key_lengths_ = as_indices(call, "key_lengths", *options.key_lengths).flat();
   }
   if (options.page_table) {
-    expect_rank(call, "page_table", *options.page_table, 2, "sequences x pages");
-    call.expect_shape("page_table", *options.page_table, {sequences, options.page_table->shape[1]},
-                      "a row for each sequence");
-    page_table_ = as_indices(call, "page_table", *options.page_table);
+    page_table_ = as_page_table(call, *options.page_table, sequences);
     call.expect_within("k.shape[1]", k.shape[1], 1, kLongestSequence);
     form.page = static_cast<int>(k.shape[1]);
   } else if (!form.packs_keys && k.shape[0] != sequences) {

@@ -16,7 +16,7 @@ struct Lines {
 class AttentionProblem {
  public:
   AttentionProblem(Call& call, const TensorView& q, const TensorView& k, const TensorView& v,
-                   const AttentionOptions& options, std::span<const Type> types);
+                   const AttentionOptions& options, std::span<const Type> types, int widest);
 
   int64_t heads() const { return q.shape[2]; }
   int64_t key_heads() const { return k.shape[2]; }
@@ -45,6 +45,12 @@ class AttentionProblem {
   double scale_ = 1, cap_ = 1;
 };
 
+void expect_rank(const Call& call, std::string_view name, const TensorView& tensor, size_t rank,
+                 std::string_view axes);
+/// As a dense matrix of `i32`.
+Strided as_indices(Call& call, std::string_view name, const TensorView& tensor);
+Strided as_page_table(Call& call, const TensorView& table, int64_t sequences);
+double checked_scale(const Call& call, std::optional<double> given, int64_t dim);
 /// As batch x rows x heads x columns. A packed tensor is a batch of one.
 Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
                  std::span<const Type> types);

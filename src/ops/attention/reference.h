@@ -1,7 +1,7 @@
 // Attention and its gradients, in `double`.
 #pragma once
 
-#include "ops/reference.h"
+#include "ops/attention/exact.h"
 #include "tilewright/ops.h"
 
 namespace tilewright::ops {
@@ -14,11 +14,6 @@ struct KnownAttention {
 };
 
 Reference attention_reference(const KnownAttention& given);
-
-struct KnownBackward {
-  Matrix d_out, out, lse;
-  MaybeMatrix d_lse;
-};
 
 Reference attention_backward_reference(const KnownAttention& given, const KnownBackward& more);
 

@@ -13,6 +13,60 @@ constexpr double kLargestRoundedLogit = 4096;
 
 }  // namespace
 
+Tile of_lanes(const std::string& name, int rows, Type type) {
+  Tile tile = fragment(name, type, {rows, 4});
+  place_elements(tile, [](const std::vector<Expr>& at, const Expr& /*copy*/) {
+    return at[0] / 16 * kWarpSize + at[0] % 8 * 4 + at[1];
+  });
+  return tile;
+}
+
+void reduce_in_lanes(const Tile& from, const Tile& to, Expr (*combine)(const Expr&, const Expr&)) {
+  for (auto [i, lane] : parallel(to.shape()[0], 4)) {
+    std::array<Expr, 2> chains{from(i, 2 * lane), from(i, 2 * lane + 1)};
+    for (int left = 8; left < *from.shape()[1].as_int(); left += 8) {
+      for (int c = 0; c < 2; ++c)
+        chains.at(c) = combine(chains.at(c), from(i, left + 2 * lane + c));
+    }
+    to(i, lane) = combine(chains[0], chains[1]);
+  }
+}
+
+Expr in_any_lane(int rows, const std::function<Expr(const Expr&, const Expr&)>& holds) {
+  const Element found = var("found", boolean, false);
+  for (auto [i, lane] : parallel(rows, 4)) found = found | holds(i, lane);
+  return ballot(found) != 0;
+}
+
+PlainSoftmax::PlainSoftmax(int rows, int keys, Expr slope)
+    : scores(fragment("scores", f32, {rows, keys})),
+      sum(fragment("sum", f32, {rows})),
+      slope_(std::move(slope)),
+      peak_(fragment("peak", f32, {rows})) {
+  clear(sum);
+  fill(peak_, min_value(f32));
+}
+
+void PlainSoftmax::weigh(const Tile& weights, const Tile& total) const {
+  const Expr& rows = sum.shape()[0];
+  const Tile decay = fragment("decay", f32, {rows});
+  const Tile part = fragment("part", f32, {rows});
+  copy(peak_, decay);
+  reduce_max(scores, peak_, {.clear = false});
+  for (const Expr& i : parallel(rows)) decay(i) = exp2((decay(i) - peak_(i)) * slope_);
+  for (auto [i, j] : parallel(rows, scores.shape()[1]))
+    scores(i, j) = exp2((scores(i, j) - peak_(i)) * slope_);
+  reduce_sum(scores, part);
+  for (const Expr& i : parallel(rows)) sum(i) = sum(i) * decay(i) + part(i);
+  copy(scores, weights);
+  for (auto [i, d] : parallel(rows, total.shape()[1])) total(i, d) *= decay(i);
+}
+
+const Tile& PlainSoftmax::finish() const {
+  for (const Expr& i : parallel(peak_.shape()[0])) peak_(i) *= slope_;
+  return peak_;
+}
+
 RunningSoftmax::RunningSoftmax(int rows, int keys, Type of_weights)
     : scores(fragment("scores", f32, {rows, keys})),
       weights(fragment("weights", of_weights, {rows, keys})),
@@ -25,34 +79,8 @@ RunningSoftmax::RunningSoftmax(int rows, int keys, Type of_weights)
       peak_(fragment("peak", f32, {rows})),
       aimed_(fragment("aimed", f32, {rows})),
       shift_(fragment("shift", f32, {rows})),
-      parts_(of_lanes("parts")),
-      sums_(of_lanes("sums")) {}
-
-Tile RunningSoftmax::of_lanes(const std::string& name) const {
-  Tile tile = fragment(name, f32, {rows_, 4});
-  place_elements(tile, [](const std::vector<Expr>& at, const Expr& /*copy*/) {
-    return at[0] / 16 * kWarpSize + at[0] % 8 * 4 + at[1];
-  });
-  return tile;
-}
-
-void RunningSoftmax::reduce_in_lanes(const Tile& from, const Tile& to,
-                                     Expr (*combine)(const Expr&, const Expr&)) const {
-  for (auto [i, lane] : parallel(rows_, 4)) {
-    std::array<Expr, 2> chains{from(i, 2 * lane), from(i, 2 * lane + 1)};
-    for (int left = 8; left < keys_; left += 8) {
-      for (int c = 0; c < 2; ++c)
-        chains.at(c) = combine(chains.at(c), from(i, left + 2 * lane + c));
-    }
-    to(i, lane) = combine(chains[0], chains[1]);
-  }
-}
-
-Expr RunningSoftmax::in_any_lane(const std::function<Expr(const Expr&, const Expr&)>& holds) const {
-  const Element found = var("found", boolean, false);
-  for (auto [i, lane] : parallel(rows_, 4)) found = found | holds(i, lane);
-  return ballot(found) != 0;
-}
+      parts_(of_lanes("parts", rows)),
+      sums_(of_lanes("sums", rows)) {}
 
 void RunningSoftmax::reset(const Expr& slope) const {
   slope_ = slope;
@@ -72,7 +100,7 @@ void RunningSoftmax::follow() const {
   }
   copy(aimed_, shift_);
   const auto is_large = [&](const Expr& i, const Expr& /*lane*/) { return is_inf(shift_(i)); };
-  for (Taken _ : when(in_any_lane(is_large))) {
+  for (Taken _ : when(in_any_lane(rows_, is_large))) {
     for (auto [i, j] : parallel(rows_, keys_)) scores(i, j) -= peak_(i);
     fill(shift_, offset_);
   }
@@ -100,7 +128,8 @@ void RunningSoftmax::weigh() const {
 
 Expr RunningSoftmax::overflows() const {
   const double most = weights.type() == f16 ? 0x1p15 : 0x1p40;
-  return in_any_lane([&](const Expr& i, const Expr& lane) { return !(parts_(i, lane) < most); });
+  return in_any_lane(rows_,
+                     [&](const Expr& i, const Expr& lane) { return !(parts_(i, lane) < most); });
 }
 
 void RunningSoftmax::accept() const {

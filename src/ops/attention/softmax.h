@@ -11,6 +11,30 @@
 
 namespace tilewright::ops {
 
+/// A fragment with an element for each of the four threads that share a row of scores.
+Tile of_lanes(const std::string& name, int rows, Type type = f32);
+/// Combines the columns that each of those holds.
+void reduce_in_lanes(const Tile& from, const Tile& to, Expr (*combine)(const Expr&, const Expr&));
+/// The same for a whole warp.
+Expr in_any_lane(int rows, const std::function<Expr(const Expr& row, const Expr& lane)>& holds);
+
+/// The same in plain tile operations, for any target.
+class PlainSoftmax {
+ public:
+  PlainSoftmax(int rows, int keys, Expr slope);
+
+  /// Turns this step's scores into weights, and rescales the total to meet them.
+  void weigh(const Tile& weights, const Tile& total) const;
+  /// Each row's `top`. No step may follow.
+  const Tile& finish() const;
+
+  Tile scores, sum;
+
+ private:
+  Expr slope_;
+  Tile peak_;
+};
+
 class RunningSoftmax {
  public:
   RunningSoftmax(int rows, int keys, Type of_weights);
@@ -39,12 +63,6 @@ class RunningSoftmax {
   Tile scores, weights, decay;
 
  private:
-  /// With an element for each of the four threads that share a row.
-  Tile of_lanes(const std::string& name) const;
-  void reduce_in_lanes(const Tile& from, const Tile& to,
-                       Expr (*combine)(const Expr&, const Expr&)) const;
-  Expr in_any_lane(const std::function<Expr(const Expr& row, const Expr& lane)>& holds) const;
-
   int rows_, keys_;
   double offset_;
   Element slope_;

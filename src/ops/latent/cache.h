@@ -1,0 +1,70 @@
+// The rows that latent attention reads, in each of the forms that they are stored in.
+#pragma once
+
+#include "ops/parameters.h"
+
+namespace tilewright::ops {
+
+/// A row is `coded` columns in `e4m3`, and then the rest in 16 bits.
+struct RowFormat {
+  int dim = 0, coded = 0;
+  int group = 0;  ///< The codes that share a scale, if they have any.
+  Type scale = f32;
+  /// If not, all the scales of a page follow all its rows.
+  bool has_scales_inside = true;
+  int scale_bytes = 0;
+
+  /// DeepSeek's formats, by their bytes for each key.
+  static std::optional<RowFormat> of_bytes(int64_t bytes);
+  /// Where the columns that are not coded start.
+  int floats_offset_bytes() const { return coded + (has_scales_inside ? scale_bytes : 0); }
+  int row_bytes() const { return floats_offset_bytes() + 2 * (dim - coded); }
+
+  bool operator==(const RowFormat&) const = default;
+};
+
+struct CacheForm {
+  RowFormat format;
+  Type floats = bf16;
+  int page = 0;  ///< The rows in one. Without pages, each sequence of the batch stands for one.
+  /// The bytes that every row starts on a multiple of. Strides and offsets count these.
+  int grain = 16;
+
+  bool operator==(const CacheForm&) const = default;
+};
+
+/// A call gives the memory three times, as each type that it holds.
+class Cache {
+ public:
+  /// An invalid row may be asked for its elements, but they must not be read.
+  struct Row {
+    Expr is_valid, offset, scales_offset;
+  };
+
+  Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& form);
+
+  /// Where a group's rows of a page start.
+  Expr start(const Expr& page, const Expr& group = 0) const;
+  Row row(const Expr& is_valid, const Expr& start, const Expr& index) const;
+  /// One that is numbered through all the pages.
+  Row numbered_row(const Expr& number) const;
+
+  /// Each promises that `count` elements from there on exist, if the row is valid.
+  Element code(const Row& row, const Expr& column, int count = 1) const;
+  Element scale(const Row& row, const Expr& group, int count = 1) const;
+  Element uncoded(const Row& row, const Expr& column, int count = 1) const;
+
+  /// What a code stands for, as one of the `floats`.
+  Expr decoded(const Expr& code, const Expr& scale) const;
+
+  CacheForm form;
+  Expr pages, rows;  ///< The latter in all the pages, or without pages in one sequence.
+
+ private:
+  Element at(const Tensor& memory, const Expr& offset, const Expr& rest, int count) const;
+
+  Tensor floats_, codes_, scales_;
+  Expr by_page_, by_row_, by_group_;
+};
+
+}  // namespace tilewright::ops

@@ -1,0 +1,195 @@
+#include <numeric>
+
+#include "ops/attention/incoming.h"
+#include "ops/latent/kernels.h"
+#include "target/gpu.h"
+
+namespace tilewright::ops {
+namespace {
+
+constexpr int kThreads = 256;
+
+/// A thread holds pairs of sums, but adds four at once. So on Hopper, place `k` of the keys'
+/// gradient stands for this column.
+Expr column_in_place(const Expr& k) { return k / 16 * 16 + k % 4 / 2 * 8 + k % 16 / 4 * 2 + k % 2; }
+Expr place_of_column(const Expr& d) { return d / 16 * 16 + d % 8 / 2 * 4 + d % 16 / 8 * 2 + d % 2; }
+
+Tensor declare_key_sums(KernelBuilder& kernel, const LatentForm& form) {
+  return kernel.input("key_sums", f32, {kernel.dynamic("keys"), LatentTile::width(form)});
+}
+
+class Backward {
+ public:
+  Backward(KernelBuilder& kernel, const SparseGradientRecipe& recipe)
+      : r_(recipe),
+        rows_(recipe.tiling.rows),
+        keys_(recipe.tiling.keys),
+        o_(kernel, recipe.form),
+        schedule_(kernel, o_),
+        d_out_(kernel.input("d_out", r_.form.type(), o_.out.shape())),
+        divisors_(declare_facts(kernel, "divisors", facts_shape(kernel))),
+        means_(declare_facts(kernel, "means", facts_shape(kernel))),
+        d_q_(kernel.input("d_q", r_.form.type(), {o_.lists, o_.rows, r_.form.dim()})),
+        key_sums_(declare_key_sums(kernel, r_.form)) {}
+
+  void launch() const {
+    for (const Expr& block : grid({schedule_.teams * schedule_.members}, {.threads = kThreads})) {
+      const Expr team = let("team", trunc_div(block, schedule_.members));
+      const Line line = o_.line(team);
+      sum_up(line, let("row", line.row + (block - team * schedule_.members) * rows_));
+    }
+  }
+
+ private:
+  struct Tiles {
+    LatentTile q, kv, d_q;
+    Tile d_out, weights, d_scores;
+    Tile divisors, means;
+    Tile targets;  ///< Each key's row of the sums, or -1.
+  };
+
+  static std::vector<Expr> facts_shape(const KernelBuilder& kernel) {
+    return {kernel.dynamic("batch"), kernel.dynamic("tokens"), kernel.dynamic("all_heads")};
+  }
+
+  void sum_up(const Line& line, const Expr& row) const {
+    const Type type = r_.form.type();
+    const LatentTile q("q_tile", r_.form, rows_, type);
+    const Tiles t{q,
+                  {"kv_tile", r_.form, keys_, type},
+                  {"d_q_sum", r_.form, rows_, f32, fragment},
+                  shared("d_out_tile", type, q.values().shape()),
+                  shared("weights", type, {rows_, keys_}),
+                  shared("d_scores", type, {rows_, keys_}),
+                  shared("divisor", f32, {rows_}),
+                  shared("mean", f32, {rows_}),
+                  shared("targets", i32, {keys_})};
+    const auto gather_keys = [&](const Expr& first) {
+      t.kv.gather(
+          o_.cache,
+          [&](const Expr& j) {
+            return o_.locate(o_.cache, line, first + j, let("entry", o_.entry(line, first + j)));
+          },
+          r_.is_hopper);
+    };
+
+    // A query that sees no key may hold anything.
+    const Expr token = let("token", trunc_div(line.list, o_.groups));
+    const auto fact = [&](const Tensor& of, const Expr& i) {
+      const Expr batch = trunc_div(token, o_.queries);
+      return of(batch, line.group * o_.rows + row + i, token - batch * o_.queries);
+    };
+    for (const Expr& i : parallel(rows_)) {
+      t.divisors(i) = select(row + i < o_.rows, fact(divisors_, i), infinity(f32));
+      t.means(i) = select(row + i < o_.rows, fact(means_, i), 0.0);
+    }
+    q.gather(o_.q, [&](const Expr& i) { return o_.query(line.list, row + i); });
+    copy(d_out_(line.list, row, 0), t.d_out);
+    for (const LatentTile::Piece& piece : t.d_q.pieces) clear(piece.tile);
+
+    if (r_.is_hopper) gather_keys(0);
+    for (const Expr& first : serial(0, line.count, keys_)) {
+      if (!r_.is_hopper) gather_keys(first);
+      for (const Expr& j : parallel(keys_)) {
+        const Expr entry = let("entry", o_.entry(line, first + j));
+        t.targets(j) = select(o_.locate(o_.cache, line, first + j, entry).is_valid,
+                              (line.batch * o_.cache.rows + entry) * o_.groups + line.group, -1);
+      }
+      if (r_.is_hopper) wait_for_copies(), sync_threads();
+      differentiate(t);
+      for (size_t i = 0; i < q.pieces.size(); ++i)
+        gemm(t.d_scores, t.kv.pieces[i].tile, t.d_q.pieces[i].tile);
+      if (r_.is_hopper) gather_keys(first + keys_);
+      send(t);
+    }
+    if (r_.is_hopper) wait_for_copies();
+
+    for (const LatentTile::Piece& piece : t.d_q.pieces) {
+      for (auto [i, d] : parallel(rows_, piece.tile.shape()[1])) {
+        for (Taken _ : when(d < piece.columns))
+          d_q_(line.list, row + i, piece.left + d) = piece.tile(i, d);
+      }
+    }
+  }
+
+  /// Gives the weights, and the gradient of the products of `q` and the keys.
+  void differentiate(const Tiles& t) const {
+    const Tile scores = fragment("scores", f32, {rows_, keys_});
+    const Tile d_weights = fragment("d_weights", f32, {rows_, keys_});
+    const Expr slope = o_.slope();
+    t.q.multiply(t.kv, scores);
+    gemm(t.d_out, t.kv.values(), d_weights, {.transpose_b = true, .clear = true});
+    for (auto [i, j] : parallel(rows_, keys_)) {
+      const Expr weight = let("weight", exp2(fma(scores(i, j), slope, -t.divisors(i))));
+      const Expr is_seen = let("is_seen", t.targets(j) >= 0);
+      scores(i, j) = select(is_seen, weight, 0.0);
+      d_weights(i, j) = select(is_seen, weight * (d_weights(i, j) - t.means(i)) * o_.scale, 0.0);
+    }
+    copy(scores, t.weights);
+    copy(d_weights, t.d_scores);
+  }
+
+  /// Adds to the keys' gradient, in runs of columns that fit the registers.
+  void send(const Tiles& t) const {
+    int place = 0;
+    for (const LatentTile::Piece& piece : t.q.pieces) {
+      const auto width = static_cast<int>(*piece.tile.shape()[1].as_int());
+      const int run = std::gcd(width, 128);
+      for (const Expr& left : serial(0, width, run)) {
+        const Tile sums = fragment("key_sum", f32, {keys_, run});
+        const Slice columns{left, left + run};
+        gemm(t.d_scores, piece.tile.at(all, columns), sums, {.transpose_a = true, .clear = true});
+        if (place == 0) gemm(t.weights, t.d_out.at(all, columns), sums, {.transpose_a = true});
+        add_rows(sums, t.targets, place + left);
+      }
+      place += width;
+    }
+  }
+
+  void add_rows(const Tile& sums, const Tile& targets, const Expr& left) const {
+    const Expr& run = sums.shape()[1];
+    if (!r_.is_hopper) {
+      for (auto [j, d] : parallel(keys_, run))
+        atomic_add(key_sums_(targets(j), left + d), sums(j, d));
+      return;
+    }
+    const auto holder = [&](const std::vector<Expr>& at, const Expr& /*copy*/) {
+      return at[1] / (run / 2) * kWarpgroupSize + at[0] / 16 * kWarpSize + at[0] % 8 * 4 +
+             at[1] % 16 / 4;
+    };
+    for (const std::vector<Expr>& at : parallel_on({keys_, run}, holder))
+      atomic_add(key_sums_(targets(at[0]), left + at[1]), sums(at[0], column_in_place(at[1])));
+  }
+
+  const SparseGradientRecipe& r_;
+  int rows_, keys_;
+  LatentOperands o_;
+  LatentSchedule schedule_;
+  Tensor d_out_, divisors_, means_, d_q_, key_sums_;
+};
+
+}  // namespace
+
+Kernel SparseGradientRecipe::build() const {
+  KernelBuilder kernel("sparse_gradients", {.fast_math = true});
+  Backward(kernel, *this).launch();
+  return kernel.finish();
+}
+
+Kernel KeyGradientRecipe::build() const {
+  constexpr int kRows = 8;
+  KernelBuilder kernel("round_key_gradient");
+  const Tensor sums = declare_key_sums(kernel, form);
+  const Tensor d_kv = kernel.input("d_kv", form.type(), {sums.shape()[0], form.dim()});
+  const int padding = LatentTile::padded(form.value_dim) - form.value_dim;
+  launch_dependent(ceil_div(sums.shape()[0], kRows), kThreads, [&](const Expr& block) {
+    for (auto [i, d] : parallel(kRows, form.dim())) {
+      const Expr column = d + select(d < form.value_dim, 0, padding);
+      d_kv(block * kRows + i, d) =
+          sums(block * kRows + i, is_hopper ? place_of_column(column) : column);
+    }
+  });
+  return kernel.finish();
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,77 @@
+#include "ops/latent/rows.h"
+
+#include "support/integers.h"
+
+namespace tilewright::ops {
+
+int LatentTile::padded(int columns) {
+  return static_cast<int>(round_up(columns, columns > 256 ? 128 : 32));
+}
+
+LatentTile::LatentTile(const std::string& name, const LatentForm& form, int rows, Type type,
+                       Allocate allocate) {
+  const auto add = [&](const std::string& own, int left, int columns) {
+    if (columns > 0)
+      pieces.push_back({left, columns, allocate(own, type, {rows, padded(columns)}, {})});
+  };
+  add(name, 0, form.value_dim);
+  add(name + "_tail", form.value_dim, form.dim() - form.value_dim);
+}
+
+int LatentTile::width(const LatentForm& form) {
+  return padded(form.value_dim) + padded(form.dim() - form.value_dim);
+}
+
+void LatentTile::gather(const Cache& from, const Locate& locate, bool ahead) const {
+  const RowFormat& format = from.form.format;
+  const Expr& rows = values().shape()[0];
+  const Tile offsets = shared("offsets", i64, {rows});  // Negative for an invalid row.
+  const Tile of_scales = shared("scales_offsets", i64, {rows});
+  for (const Expr& i : parallel(rows)) {
+    const Cache::Row row = locate(i);
+    offsets(i) = select(row.is_valid, row.offset, -1);
+    if (format.group > 0) of_scales(i) = row.scales_offset;
+  }
+  const auto row_at = [&](const Expr& i) {
+    const Expr offset = let("offset", offsets(i));
+    return Cache::Row{offset >= 0, offset, format.group > 0 ? let("scales", of_scales(i)) : 0};
+  };
+
+  for (const Piece& piece : pieces) {
+    const auto width = static_cast<int>(*piece.tile.shape()[1].as_int());
+    const int coded = std::clamp(format.coded - piece.left, 0, piece.columns);
+    const auto load = [&](int first, int end, const auto& value) {
+      if (first == end) return;
+      for (auto [i, d] : parallel(rows, end - first)) {
+        const Cache::Row row = row_at(i);
+        for (Taken _ : when(row.is_valid))
+          piece.tile(i, first + d) = value(row, piece.left + first + d);
+        for (Taken _ : otherwise()) piece.tile(i, first + d) = 0;
+      }
+    };
+    if (width > piece.columns) clear(piece.tile.at(all, Slice{piece.columns, width}));
+    load(0, coded, [&](const Cache::Row& row, const Expr& column) {
+      const Expr scale = format.group > 0 ? Expr(from.scale(row, column / format.group)) : 1.0;
+      return from.decoded(from.code(row, column), scale);
+    });
+    if (!ahead || from.form.grain < 16 || (piece.left + coded) % 8 != 0 || piece.columns % 8 != 0) {
+      load(coded, piece.columns,
+           [&](const Cache::Row& row, const Expr& column) { return from.uncoded(row, column); });
+      continue;
+    }
+    for (auto [i, run] : parallel(rows, (piece.columns - coded) / 8)) {
+      Cache::Row row = row_at(i);
+      row.offset = max(row.offset, 0);
+      const Expr d = coded + 8 * run;
+      start_thread_copy(from.uncoded(row, piece.left + d), piece.tile(i, d), 8, row.is_valid);
+    }
+  }
+  if (ahead) close_copy_group();
+}
+
+void LatentTile::multiply(const LatentTile& other, const Tile& into) const {
+  for (size_t i = 0; i < pieces.size(); ++i)
+    gemm(pieces[i].tile, other.pieces[i].tile, into, {.transpose_b = true, .clear = i == 0});
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,80 @@
+// Hopper's kernel for latent attention, and what its roles share.
+//
+// The work is divided by operation. One warpgroup, the *scorer*, keeps a tile of `q` in registers
+// and turns keys into weights. Two more, the *summers*, each sum half of the result's columns, and
+// between them gather the rows. Those pass through three slots, which hold in turn a job's queries
+// and each step of its keys. A step's weights take the place of the keys' last columns, which are
+// no values, and the queries give way to the result of the job before.
+#pragma once
+
+#include "ops/latent/kernels.h"
+#include "ops/turn.h"
+
+namespace tilewright::ops {
+
+struct StagedBlock {
+  static constexpr int kRows = StagedLatentRecipe::kRows;
+  static constexpr int kSlots = 3;
+  static constexpr int kSummers = 256;
+  /// The columns of one swizzled strip of a slot.
+  static constexpr int kPanel = 64;
+  enum NamedBarrier : uint8_t { kOfScorer = 1, kOfSummers };
+
+  /// The words that tell both roles what a slot holds. For queries, they are the job's steps, none
+  /// if there is no job, and the destination of the job before. For keys, the steps are negative,
+  /// and then come a bit for each valid key, and the tile's `lead`.
+  enum Note : uint8_t { kSteps, kList, kRow, kPart, kNotes, kValid = kList, kLead = kPart };
+
+  StagedBlock(const LatentOperands& operands, const LatentSchedule& schedule, const Expr& block);
+
+  /// Uniform, and known to be.
+  Expr steps(const Expr& slot) const { return shuffle(notes(slot, kSteps), 0); }
+  Destination destination(const Expr& slot) const;
+  /// A slot's columns arrive in two parts, so that the scores can start on the first.
+  int first_columns() const { return o.form.value_dim / 2; }
+  Part weights(const Expr& slot) const {
+    return slots.at(slot, all, Slice{o.form.value_dim, o.form.value_dim + kStep});
+  }
+
+  const LatentOperands& o;
+  const LatentSchedule& schedule;
+  Expr team, in_band;
+  Tile slots;
+  Tile notes;    ///< After the slots' own, the destination of the last job to be gathered.
+  Tile factors;  ///< What the sums so far must be multiplied by.
+  Ring ring;     ///< The scorer releases a slot to the summers, who empty and fill it.
+  Tile has_first_columns;
+};
+
+/// The summers' place in the block's jobs, up to three slots ahead of their sums.
+class Gatherer {
+ public:
+  explicit Gatherer(const StagedBlock& block);
+
+  /// Starts the loads for a slot that is free.
+  void fill(const Turn& turn) const;
+
+ private:
+  using Locate = std::function<Cache::Row(const Expr& i)>;
+
+  /// Codes are widened in their slot, by the thread that copied them, one turn later.
+  bool widens() const { return o_.form.cache.format.coded > 0; }
+  void start_job(const Expr& turn) const;
+  void start_step(const Expr& turn) const;
+  void copy_floats(const Cache& from, const Locate& locate, const Expr& turn) const;
+  void copy_codes(const Cache& from, const Cache::Row& row, const Expr& slot) const;
+  void widen(const Expr& slot) const;
+
+  const StagedBlock& block_;
+  const LatentOperands& o_;
+  Element number_;  ///< Of the next line.
+  Element key_, end_;
+  Element entry_;    ///< That of the key that this lane looks up, in the next step.
+  Element landing_;  ///< What the last slot to be filled holds, if it is yet to be handed on.
+  std::vector<Element> fields_;
+  Line line_;  ///< It reads those.
+};
+
+void score_keys(const StagedBlock& block);
+
+}  // namespace tilewright::ops
