@@ -30,6 +30,7 @@ class Turn {
     assume(slot >= 0 && slot < stages_);
     return slot;
   }
+  Expr is_in_first_lap() const { return lap_ == 0; }
   void advance() const {
     lap_ += cast(i32, slot_ == stages_ - 1);
     slot_ = select(slot_ == stages_ - 1, 0, slot_ + 1);

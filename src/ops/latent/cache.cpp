@@ -3,8 +3,10 @@
 namespace tilewright::ops {
 namespace {
 
-Tensor declare_memory(KernelBuilder& kernel, const std::string& name, Type type) {
-  return kernel.input(name, type, {kernel.dynamic(name + "_span", i64)});
+Tensor declare_memory(KernelBuilder& kernel, const std::string& name, Type type, int columns,
+                      int grain) {
+  return kernel.input(name, type, {kernel.dynamic(name + "_starts", i64), std::max(columns, 1)},
+                      {std::max(grain / type.bytes(), 1), 1});
 }
 
 }  // namespace
@@ -19,9 +21,10 @@ Cache::Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& fo
     : form(form),
       pages(kernel.scalar(name + "_pages", i32)),
       rows(kernel.scalar(name + "_rows", i32)),
-      floats_(declare_memory(kernel, name, form.floats)),
-      codes_(declare_memory(kernel, name + "_codes", e4m3)),
-      scales_(declare_memory(kernel, name + "_scales", form.format.scale)),
+      floats_(declare_memory(kernel, name, form.floats, form.format.dim - form.format.coded, form.grain)),
+      codes_(declare_memory(kernel, name + "_codes", e4m3, form.format.coded, form.grain)),
+      scales_(declare_memory(kernel, name + "_scales", form.format.scale,
+                             form.format.scale_bytes / form.format.scale.bytes(), form.scales_grain())),
       by_page_(kernel.scalar(name + "_by_page", i64)),
       by_row_(kernel.scalar(name + "_by_row", i32)),
       by_group_(kernel.scalar(name + "_by_group", i64)) {}
@@ -31,42 +34,20 @@ Expr Cache::start(const Expr& page, const Expr& group) const {
 }
 
 Cache::Row Cache::row(const Expr& is_valid, const Expr& start, const Expr& index) const {
-  const RowFormat& format = form.format;
   const Expr valid = let("is_valid", is_valid);
-  const Expr offset = computed_once("offset", select(valid, start + cast(i64, index) * by_row_, 0));
-  const auto in_scales = [&](const Expr& grains) {
-    return grains * std::max(form.grain / format.scale.bytes(), 1);
+  const auto if_valid = [&](const Expr& offset) {
+    return computed_once("offset", select(valid, let("own", offset), -1));
   };
-  const Expr scales = format.has_scales_inside
-                          ? in_scales(offset) + format.coded / format.scale.bytes()
-                          : in_scales(select(valid, start, 0)) +
-                                int64_t{form.page} * format.row_bytes() +
-                                select(valid, index, 0) * format.scale_bytes;
-  return {valid, offset, let("scales_offset", scales)};
+  const Expr offset = if_valid(start + cast(i64, index) * by_row_);
+  if (form.format.has_scales_inside) return {offset, offset};
+  const int grain = form.scales_grain();
+  return {offset, if_valid(start * (form.grain / grain) + index * (form.format.scale_bytes / grain))};
 }
 
 Cache::Row Cache::numbered_row(const Expr& number) const {
   const Expr own = cast(u32, number);
   const Expr page = cast(u32, form.page);
   return row(own < cast(u32, rows), start(cast(i32, own / page)), cast(i32, own % page));
-}
-
-Element Cache::at(const Tensor& memory, const Expr& offset, const Expr& rest, int count) const {
-  assume(offset + rest >= 0 && offset + rest + count <= memory.shape()[0]);
-  return memory(offset + rest);
-}
-
-Element Cache::code(const Row& row, const Expr& column, int count) const {
-  return at(codes_, row.offset * form.grain, column, count);
-}
-
-Element Cache::scale(const Row& row, const Expr& group, int count) const {
-  return at(scales_, row.scales_offset, group, count);
-}
-
-Element Cache::uncoded(const Row& row, const Expr& column, int count) const {
-  return at(floats_, row.offset * (form.grain / 2),
-            column + (form.format.floats_offset_bytes() / 2 - form.format.coded), count);
 }
 
 Expr Cache::decoded(const Expr& code, const Expr& scale) const {

@@ -30,15 +30,20 @@ struct CacheForm {
   /// The bytes that every row starts on a multiple of. Strides and offsets count these.
   int grain = 16;
 
+  /// The same for the scales.
+  int scales_grain() const { return std::min(grain, format.scale_bytes); }
+
   bool operator==(const CacheForm&) const = default;
 };
 
-/// A call gives the memory three times, as each type that it holds.
+/// A call gives the memory once for each type that it holds, as a matrix in which a row starts at
+/// every grain. So one number finds a row whatever the strides, and -1 finds zeros.
 class Cache {
  public:
-  /// An invalid row may be asked for its elements, but they must not be read.
   struct Row {
-    Expr is_valid, offset, scales_offset;
+    Expr offset, scales_offset;
+
+    Expr is_valid() const { return offset >= 0; }
   };
 
   Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& form);
@@ -49,11 +54,11 @@ class Cache {
   /// One that is numbered through all the pages.
   Row numbered_row(const Expr& number) const;
 
-  /// Each promises that `count` elements from there on exist, if the row is valid.
-  Element code(const Row& row, const Expr& column, int count = 1) const;
-  Element scale(const Row& row, const Expr& group, int count = 1) const;
-  Element uncoded(const Row& row, const Expr& column, int count = 1) const;
-
+  Element code(const Row& row, const Expr& column) const { return codes_(row.offset, column); }
+  Element scale(const Row& row, const Expr& group) const { return scales_(row.scales_offset, group); }
+  Element uncoded(const Row& row, const Expr& column) const {
+    return floats_(row.offset, column - form.format.coded);
+  }
   /// What a code stands for, as one of the `floats`.
   Expr decoded(const Expr& code, const Expr& scale) const;
 
@@ -61,8 +66,6 @@ class Cache {
   Expr pages, rows;  ///< The latter in all the pages, or without pages in one sequence.
 
  private:
-  Element at(const Tensor& memory, const Expr& offset, const Expr& rest, int count) const;
-
   Tensor floats_, codes_, scales_;
   Expr by_page_, by_row_, by_group_;
 };

@@ -76,26 +76,22 @@ void Gatherer::fill(const Turn& turn) const {
 void Gatherer::start_job(const Expr& turn) const {
   const Expr slot = turn % Block::kSlots;
   const Tile& notes = block_.notes;
-  const Expr is_first = thread_index() == 0;
   const Element row = var("row", i32, o_.rows);
-  for (Taken _ : when(is_first)) {
-    notes(slot, Block::kSteps) = 0;
-    for (const int note : {Block::kList, Block::kRow, Block::kPart})
-      notes(slot, note) = notes(Block::kSlots, note);
-  }
+  const Element part = var("part", i32, -1);
   for (Taken _ : when(block_.schedule.has(block_.team, number_))) {
     LatentJob job = block_.schedule.job(block_.team, let("own", number_));
     for (auto held = fields_.begin(); const Expr* field : job.line.fields()) {
       if (field->defined()) *held++ = *field;
     }
     key_ = job.first, end_ = job.end;
-    row = line_.row + block_.in_band;
+    row = line_.row + block_.in_band, part = job.part;
     number_ = block_.schedule.next_line(number_);
-    for (Taken _ : when(is_first)) {
-      notes(slot, Block::kSteps) = (end_ - key_) / kStep;
-      notes(Block::kSlots, Block::kList) = line_.list;
-      notes(Block::kSlots, Block::kRow) = row;
-      notes(Block::kSlots, Block::kPart) = job.part;
+  }
+  for (Taken _ : when(thread_index() == 0)) {
+    notes(slot, Block::kSteps) = (end_ - key_) / kStep;
+    for (int note = Block::kList; const Expr& word : std::array<Expr, 3>{line_.list, row, part}) {
+      notes(slot, note) = notes(Block::kSlots, note);
+      notes(Block::kSlots, note++) = word;
     }
   }
   copy_floats(
@@ -112,7 +108,7 @@ void Gatherer::start_step(const Expr& turn) const {
       block_.notes(slot, Block::kLead) = o_.lead(line_, key) + line_.row + block_.in_band;
   }
   o_.with_cache(line_, key, [&](const Cache& cache) {
-    const Expr valid = ballot(o_.locate(cache, line_, key + looked_up_row(), entry_).is_valid);
+    const Expr valid = ballot(o_.locate(cache, line_, key + looked_up_row(), entry_).is_valid());
     const Tile bytes = block_.notes.view(u8, {Block::kSlots + 1, 4 * Block::kNotes});
     for (Taken _ : when(lane() == 0)) bytes(slot, 4 * Block::kValid + first_row() / 8) = valid;
     const auto locate = [&](const Expr& i) {
@@ -133,8 +129,7 @@ void Gatherer::copy_floats(const Cache& from, const Locate& locate, const Expr& 
       for (int left = first; left < end; left += Block::kPanel) {
         const Expr column = left + lane() % 8 * kFloatRun;
         start_thread_copy(from.uncoded(row, column),
-                          block_.slots(slot, first_row() + own(which), column), kFloatRun,
-                          row.is_valid);
+                          block_.slots(slot, first_row() + own(which), column), kFloatRun);
       }
       ++which;
     }
@@ -148,17 +143,15 @@ void Gatherer::copy_codes(const Cache& from, const Cache::Row& row, const Expr& 
   const RowFormat& format = from.form.format;
   for (int panel = 0; panel < format.coded / Block::kPanel; ++panel) {
     const Expr column = coded_column(panel);
-    start_thread_copy(from.code(row, column), as(e4m3, block_.slots, slot, column, 0), kCodeRun,
-                      row.is_valid);
+    start_thread_copy(from.code(row, column), as(e4m3, block_.slots, slot, column, 0), kCodeRun);
   }
   if (format.group > 0) {
     start_thread_copy(from.scale(row, 0), held_scale(block_, slot, 0),
-                      format.scale_bytes / format.scale.bytes(), row.is_valid);
+                      format.scale_bytes / format.scale.bytes());
   }
   for (int left = format.coded; left < format.dim; left += 4 * kFloatRun) {
     const Expr column = left + lane() % 4 * kFloatRun;
-    start_thread_copy(from.uncoded(row, column), block_.slots(slot, coded_row(), column), kFloatRun,
-                      row.is_valid);
+    start_thread_copy(from.uncoded(row, column), block_.slots(slot, coded_row(), column), kFloatRun);
   }
 }
 

@@ -83,7 +83,7 @@ class Backward {
       t.divisors(i) = select(row + i < o_.rows, fact(divisors_, i), infinity(f32));
       t.means(i) = select(row + i < o_.rows, fact(means_, i), 0.0);
     }
-    q.gather(o_.q, [&](const Expr& i) { return o_.query(line.list, row + i); });
+    q.gather(o_.q, [&](const Expr& i) { return o_.query(line.list, row + i); }, r_.is_hopper);
     copy(d_out_(line.list, row, 0), t.d_out);
     for (const LatentTile::Piece& piece : t.d_q.pieces) clear(piece.tile);
 
@@ -92,7 +92,7 @@ class Backward {
       if (!r_.is_hopper) gather_keys(first);
       for (const Expr& j : parallel(keys_)) {
         const Expr entry = let("entry", o_.entry(line, first + j));
-        t.targets(j) = select(o_.locate(o_.cache, line, first + j, entry).is_valid,
+        t.targets(j) = select(o_.locate(o_.cache, line, first + j, entry).is_valid(),
                               (line.batch * o_.cache.rows + entry) * o_.groups + line.group, -1);
       }
       if (r_.is_hopper) wait_for_copies(), sync_threads();

@@ -109,7 +109,7 @@ Cache::Row LatentOperands::locate(const Cache& from, const Line& line, const Exp
 }
 
 Cache::Row LatentOperands::query(const Expr& list, const Expr& row) const {
-  return q.row(row < rows, 0, list * rows + min(row, rows - 1));
+  return q.row(row < rows, 0, list * rows + row);
 }
 
 Expr LatentOperands::lead(const Line& line, const Expr& key) const {

@@ -23,10 +23,13 @@ int64_t grain_of(const Strided& x) {
   return grain;
 }
 
-Strided memory_as(Type type, const Strided& x) {
-  int64_t span = 1;
-  for (size_t d = 0; d < x.rank; ++d) span += (x.shape.at(d) - 1) * x.strides.at(d);
-  return {x.data, type, x.device, 1, {span * x.type.bytes() / type.bytes()}, {1}};
+/// The bytes from `first` to `end` of each row, as a `Cache` takes them. The last row starts `last`
+/// bytes into the memory.
+Strided row_at_each_grain(const Strided& memory, int64_t last, Type type, int64_t first, int64_t end,
+                          int64_t grain) {
+  if (first == end) return {};
+  return {static_cast<char*>(memory.data) + first, type, memory.device, 2,
+          {last / grain + 1, (end - first) / type.bytes()}, {grain / type.bytes(), 1}};
 }
 
 void append(std::vector<Operand>& all, const CacheMemory& m) {
@@ -67,7 +70,10 @@ LatentProblem::LatentProblem(Call& call, const TensorView& q, int64_t value_dim,
     const Strided given = std::exchange(matrix, call.workspace(form.type(), matrix.rows(), dim));
     call.gather(given, matrix);
   }
-  q_ = {.floats = matrix.flat(), .by_row = matrix.strides[0] * 2 / grain};
+  if (matrix.is_empty()) return;
+  const int64_t stride = 2 * matrix.strides[0];
+  q_ = {.floats = row_at_each_grain(matrix, (matrix.rows() - 1) * stride, form.type(), 0, 2 * dim, grain),
+        .by_row = stride / grain};
 }
 
 CacheForm LatentProblem::use_memory(Source& source, const std::string& name,
@@ -107,14 +113,8 @@ CacheForm LatentProblem::use_memory(Source& source, const std::string& name,
 
   CacheMemory& m = source.memory;
   m = {x.shape[0], is_paged ? x.shape[0] * page : page};
-  // An invalid key points at the first row, so there must be one.
-  if (std::ranges::min(x.shape) == 0)
-    x = dense_tensor(call_.workspace(x.type, std::max<int64_t>(page, 1), x.shape[3]).data, x.type,
-                     x.device, {1, std::max<int64_t>(page, 1), 1, x.shape[3]});
-  m.floats = memory_as(form.type(), x);
-  if (found.format.coded > 0) m.codes = memory_as(e4m3, x);
-  if (found.format.group > 0) m.scales = memory_as(found.format.scale, x);
-  if (found.format.coded == form.dim()) m.floats = {};
+  // No key is valid then, but a tensor must have a row.
+  if (std::ranges::min(x.shape) == 0) x.shape = {1, 1, 1}, x.data = call_.workspace(f32, 1, 4).data;
   if (!found.format.has_scales_inside) x.strides[1] = found.format.row_bytes();
   if (grain_of(x) < least_grain)
     call_.refuse(format("the rows of `{}` must start on multiples of {} bytes", name, least_grain));
@@ -123,6 +123,16 @@ CacheForm LatentProblem::use_memory(Source& source, const std::string& name,
     return x.shape.at(d) > 1 ? x.strides.at(d) * x.type.bytes() / found.grain : 0;
   };
   m.by_page = grains(0), m.by_row = grains(1), m.by_group = grains(2);
+
+  const RowFormat& f = found.format;
+  const int64_t last_page = (x.shape[0] - 1) * m.by_page * found.grain;
+  const int64_t last =
+      last_page + ((x.shape[1] - 1) * m.by_row + (x.shape[2] - 1) * m.by_group) * found.grain;
+  m.floats = row_at_each_grain(x, last, form.type(), f.floats_offset_bytes(), f.row_bytes(), found.grain);
+  m.codes = row_at_each_grain(x, last, e4m3, 0, f.coded, found.grain);
+  const int64_t scales = f.has_scales_inside ? f.coded : page * f.row_bytes();
+  m.scales = row_at_each_grain(x, f.has_scales_inside ? last : last_page + (page - 1) * f.scale_bytes,
+                               f.scale, scales, scales + f.scale_bytes, found.scales_grain());
   return found;
 }
 

@@ -25,29 +25,22 @@ int LatentTile::width(const LatentForm& form) {
 void LatentTile::gather(const Cache& from, const Locate& locate, bool ahead) const {
   const RowFormat& format = from.form.format;
   const Expr& rows = values().shape()[0];
-  const Tile offsets = shared("offsets", i64, {rows});  // Negative for an invalid row.
-  const Tile of_scales = shared("scales_offsets", i64, {rows});
+  const Tile offsets = shared("offsets", i64, {rows});
+  const Tile of_scales = format.has_scales_inside ? offsets : shared("scales_offsets", i64, {rows});
   for (const Expr& i : parallel(rows)) {
     const Cache::Row row = locate(i);
-    offsets(i) = select(row.is_valid, row.offset, -1);
-    if (format.group > 0) of_scales(i) = row.scales_offset;
+    offsets(i) = row.offset;
+    if (!format.has_scales_inside) of_scales(i) = row.scales_offset;
   }
-  const auto row_at = [&](const Expr& i) {
-    const Expr offset = let("offset", offsets(i));
-    return Cache::Row{offset >= 0, offset, format.group > 0 ? let("scales", of_scales(i)) : 0};
-  };
+  const auto row_at = [&](const Expr& i) { return Cache::Row{offsets(i), of_scales(i)}; };
 
   for (const Piece& piece : pieces) {
     const auto width = static_cast<int>(*piece.tile.shape()[1].as_int());
     const int coded = std::clamp(format.coded - piece.left, 0, piece.columns);
     const auto load = [&](int first, int end, const auto& value) {
       if (first == end) return;
-      for (auto [i, d] : parallel(rows, end - first)) {
-        const Cache::Row row = row_at(i);
-        for (Taken _ : when(row.is_valid))
-          piece.tile(i, first + d) = value(row, piece.left + first + d);
-        for (Taken _ : otherwise()) piece.tile(i, first + d) = 0;
-      }
+      for (auto [i, d] : parallel(rows, end - first))
+        piece.tile(i, first + d) = value(row_at(i), piece.left + first + d);
     };
     if (width > piece.columns) clear(piece.tile.at(all, Slice{piece.columns, width}));
     load(0, coded, [&](const Cache::Row& row, const Expr& column) {
@@ -60,10 +53,8 @@ void LatentTile::gather(const Cache& from, const Locate& locate, bool ahead) con
       continue;
     }
     for (auto [i, run] : parallel(rows, (piece.columns - coded) / 8)) {
-      Cache::Row row = row_at(i);
-      row.offset = max(row.offset, 0);
       const Expr d = coded + 8 * run;
-      start_thread_copy(from.uncoded(row, piece.left + d), piece.tile(i, d), 8, row.is_valid);
+      start_thread_copy(from.uncoded({let("offset", offsets(i))}, piece.left + d), piece.tile(i, d), 8);
     }
   }
   if (ahead) close_copy_group();

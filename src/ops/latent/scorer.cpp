@@ -72,7 +72,8 @@ class Scorer {
   void take_queries(const Expr& slot) const {
     if (rest_) {
       sync();
-      copy(block_.slots.at(slot, all, Slice{held_, o_.form.dim()}), *rest_);
+      for (int left = held_; left < o_.form.dim(); left += 16)
+        copy(block_.slots.at(slot, all, Slice{left, left + 16}), (*rest_)(0, left - held_));
       fence_proxy();
       sync();
     }

@@ -11,13 +11,15 @@ constexpr int kOfSummers = 160, kOfScorer = 184;
 
 void sync_summers() { sync_threads(Block::kOfSummers, Block::kSummers); }
 
+void multiply_rows(const Block& block, const Expr& slot, const Tile& total) {
+  const Tile factor = fragment("factor", f32, {Block::kRows});
+  copy(block.factors.at(slot, all), factor);
+  for (auto [i, d] : parallel(Block::kRows, total.shape()[1])) total(i, d) *= factor(i);
+}
+
 void rescale(const Block& block, const Expr& slot, const Tile& total) {
   const auto changes = [&](int row) { return block.factors(slot, row + thread_index() % kWarpSize) != 1; };
-  for (Taken _ : when(ballot(changes(0) | changes(kWarpSize)) != 0)) {
-    const Tile factor = fragment("factor", f32, {Block::kRows});
-    copy(block.factors.at(slot, all), factor);
-    for (auto [i, d] : parallel(Block::kRows, total.shape()[1])) total(i, d) *= factor(i);
-  }
+  for (Taken _ : when(ballot(changes(0) | changes(kWarpSize)) != 0)) multiply_rows(block, slot, total);
 }
 
 void store_result(const Block& block, const Expr& slot, const Tile& total) {
@@ -32,30 +34,35 @@ void store_result(const Block& block, const Expr& slot, const Tile& total) {
                 o.out.at(to.list, Slice{to.row, to.row + Block::kRows}, columns));
     wait_for_store_reads();
   };
-  for (Taken _ : when(to.list >= 0 && to.row >= 0))
-    o.deliver(to, through_slot, [&] { copy(total, o.parts(to.part, to.in_band, 0)); });
-  clear(total);
+  multiply_rows(block, slot, total);
+  assume(to.list >= 0 && to.row >= 0);
+  o.deliver(to, through_slot, [&] { copy(total, o.parts(to.part, to.in_band, 0)); });
 }
 
 void sum_values(const Block& block) {
   const int width = block.o.form.value_dim;
-  const Tile total = fragment("total", f32, {Block::kRows, width});
   const Gatherer gatherer(block);
   const Turn next(Block::kSlots);
-  clear(total);
-  for (Taken _ : repeat_while(true)) {
-    for (Taken _ : when(next.now() >= Block::kSlots)) {
-      const Expr slot = block.ring.acquire(next.now());
-      const Expr steps = block.steps(slot);
-      rescale(block, slot, total);
-      for (Taken _ : when(steps < 0))
-        gemm(block.weights(slot), block.slots.at(slot, all, Slice{0, width}), total);
-      for (Taken _ : otherwise()) store_result(block, slot, total);
-      for (Taken _ : when(steps == 0)) break_loop();
-      sync_summers();
-    }
+  const auto refill = [&] {
+    sync_summers();
     gatherer.fill(next);
     next.advance();
+  };
+  for (Taken _ : repeat_while(next.is_in_first_lap())) refill();
+  const Element steps = var("steps", i32, block.steps(block.ring.acquire(next.now())));
+  for (Taken _ : repeat_while(steps > 0)) {
+    const Tile total = fragment("total", f32, {Block::kRows, width});
+    refill();
+    clear(total);
+    for ([[maybe_unused]] const Expr& step : serial(let("own", steps))) {
+      const Expr slot = block.ring.acquire(next.now());
+      rescale(block, slot, total);
+      gemm(block.weights(slot), block.slots.at(slot, all, Slice{0, width}), total);
+      refill();
+    }
+    const Expr slot = block.ring.acquire(next.now());
+    steps = block.steps(slot);
+    store_result(block, slot, total);
   }
   wait_for_copies();
 }
