@@ -24,6 +24,10 @@ Once<Taken> role(RoleOptions options, const Loc& loc = {});
 /// Counts at the barrier of `sync_threads(id, threads)`, and does not wait.
 void arrive(const Expr& id, int threads, const Loc& loc = {});
 
+/// A hint for the top of an outer loop: what the rest of its body derives from the thread's number
+/// is computed in each trip, and not kept in registers throughout.
+void recompute_addresses(const Loc& loc = {});
+
 // Mbarriers
 
 /// `count` barriers, each of whose phases ends after so many arrivals and all expected bytes.

@@ -66,6 +66,7 @@ void bind_enums(nb::module_& module) {
       .value("CLUSTER_WAIT", Intrinsic::ClusterWait)
       .value("AWAIT_PREVIOUS", Intrinsic::AwaitPrevious)
       .value("ALLOW_NEXT", Intrinsic::AllowNext)
+      .value("REREAD_THREAD", Intrinsic::RereadThread)
       .value("TMA_COMMIT", Intrinsic::TmaCommit)
       .value("TMA_WAIT_READ", Intrinsic::TmaWaitRead)
       .value("TMA_WAIT", Intrinsic::TmaWait)

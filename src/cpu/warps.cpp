@@ -59,6 +59,7 @@ class Expander {
       case ShrinkRegisters:
       case PinRegisters:
       case AwaitPrevious:
+      case RereadThread:
       case AllowNext: break;
       default: return std::nullopt;
     }

@@ -112,6 +112,7 @@ class CallPrinter {
       case Intrinsic::ReportIndex:
       case Intrinsic::EndClaims: return "";
       case Intrinsic::Assume:
+      case Intrinsic::RereadThread:
       case Intrinsic::CopiesLanded:
       case Intrinsic::SyncThreads:
       case Intrinsic::SyncRole:

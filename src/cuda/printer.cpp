@@ -92,6 +92,11 @@ class KernelPrinter {
     for (auto stmt = body.begin(); stmt != body.end();) {
       if (stmt->as<Role>() != nullptr) {
         stmt += roles({stmt, body.end()});
+      } else if (is_call(*stmt, Intrinsic::RereadThread)) {
+        const Expr thread = make_var("thread");
+        const std::string name = values_.declare(thread);
+        line(format(R"(int {0}; asm volatile("mov.u32 %0, %%tid.x;" : "=r"({0}));)", name));
+        return block(substitute(Block(stmt + 1, body.end()), {{kernel_.thread, thread}}));
       } else {
         std::visit([&](const auto& s) { print(s); }, (*stmt++)->kind);
       }

@@ -49,6 +49,7 @@ constexpr auto kIntrinsics = std::to_array<IntrinsicInfo>({
     {"cluster_wait", ""},
     {"await_previous", ""},
     {"allow_next", ""},
+    {"reread_thread", ""},
     {"prefetch", "r"},
     {"foreign", "u*"},
     {"set_flag", "v"},

@@ -57,6 +57,7 @@ enum class Intrinsic : uint8_t {
   ClusterWait,
   AwaitPrevious,  ///< Waits until the launch before this one has ended. `griddepcontrol.wait`.
   AllowNext,      ///< Lets a dependent launch start.
+  RereadThread,   ///< A hint: the rest of the block derives nothing from an earlier thread number.
   Prefetch,       ///< @global. Asks the L2 cache for its line.
   /// Any values and addresses -> anything. Calls the CUDA function that the call's text names.
   Foreign,

@@ -44,6 +44,8 @@ void arrive(const Expr& id, int threads, const Loc& loc) {
   instruct(Intrinsic::BarrierSignal, {id, threads}, loc);
 }
 
+void recompute_addresses(const Loc& loc) { instruct(Intrinsic::RereadThread, {}, loc); }
+
 Tile barriers(std::string name, int count, int arrivals, const Loc& loc) {
   const std::vector<int64_t> all(std::clamp(count, 0, 1 << 16), arrivals);
   return Tile(builder(loc).allocate_barriers(std::move(name), all, loc));

@@ -160,6 +160,7 @@ void Translator::run(const Call& call) {
       });
     // Launches run one after another, and there is no cache.
     case AllowNext:
+    case RereadThread:
     case Prefetch:
     case PrefetchMap:
     case PinRegisters: return;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilewright._core import Intrinsic
 from tilewright.capture.buffers import operand
 from tilewright.capture.errors import here
 from tilewright.capture.trace import builder
@@ -12,7 +13,8 @@ from tilewright.capture.values import lift, static_int
 __all__ = [
     "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_min_blocks_per_sm",
     "annotate_producer_reg_dealloc", "annotate_restrict_buffers", "assume",
-    "disable_warp_group_reg_alloc", "func_attr", "no_set_max_nreg", "prefetch", "use_swizzle",
+    "disable_warp_group_reg_alloc", "func_attr", "no_set_max_nreg", "prefetch",
+    "recompute_addresses", "use_swizzle",
 ]  # fmt: skip
 
 
@@ -30,6 +32,11 @@ def annotate_min_blocks_per_sm(n: int) -> None:
 def prefetch(src: Any) -> None:
     """Brings a region of a tensor into the L2 cache. The threads share the work."""
     builder().prefetch(operand(src), here())
+
+
+def recompute_addresses() -> None:
+    """At the top of a loop: addresses are computed in each trip, and hold no registers between."""
+    builder().instruct(Intrinsic.REREAD_THREAD, [], here())
 
 
 def assume(condition: Any) -> None:
