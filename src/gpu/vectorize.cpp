@@ -504,7 +504,9 @@ Block vectorize_in(const Block& block, Place place, bool may_copy_async, bool in
   };
   for (const Stmt& old : block) {
     const auto* share = in_share ? nullptr : old.as<Share>();
-    const bool copies = share != nullptr && only_fills_shared(share->body);
+    // The program waits for the asynchronous copies that it starts itself.
+    const bool copies = share != nullptr && only_fills_shared(share->body) &&
+                        (share->async || !calls(share->body, Intrinsic::CopyAsync));
     // Copies that follow each other share one wait, and loads of registers need not wait for them.
     const bool goes_ahead = copies ? !share->async
                                    : old.as<Allocate>() != nullptr ||
