@@ -11,16 +11,6 @@ using Parameter = ops::Operator::Parameter;
   throw Refusal{"operator_not_implemented", format("the library has no operator for {}", what)};
 }
 
-Job attention_mla(Fields& args) {
-  for (const char* size : {"batch_size", "seq_len_q", "seq_len_kv", "num_heads", "head_dim_qk_nope",
-                           "head_dim_qk_rope", "head_dim_v", "kv_lora_rank"})
-    args.positive(size);
-  for (const char* type : {"dtype_q", "dtype_kv", "dtype_o"}) args.flat_dtype(type, "bf16");
-  for (const char* flag : {"rope", "causal"}) args.flag(flag, true);
-  args.finish();
-  lack("latent attention");
-}
-
 Step::Value read_value(Fields& args, const std::string& name, Parameter::Kind kind) {
   switch (kind) {
     case Parameter::Integer: return args.integer(name);
@@ -50,10 +40,11 @@ Job call_of(const ops::Operator& entry, Fields& args) {
 }  // namespace
 
 Job job_for(const std::string& type, Json& args) {
-  static const std::map<std::string, Job (*)(Fields&)> kTypes{{"gemm", gemm_job},
-                                                              {"attention_mha", attention_job},
-                                                              {"attention_mla", attention_mla},
-                                                              {"moe_gemm", moe_job}};
+  static const std::map<std::string, Job (*)(Fields&)> kTypes{
+      {"gemm", gemm_job},
+      {"attention_mha", attention_job},
+      {"attention_mla", latent_attention_job},
+      {"moe_gemm", moe_job}};
   Fields fields(args);
   if (const auto found = kTypes.find(type); found != kTypes.end()) return found->second(fields);
   if (const ops::Operator* entry = find_operator(type)) return call_of(*entry, fields);

@@ -13,5 +13,6 @@ Job job_for(const std::string& type, Json& args);
 Job gemm_job(Fields& args);
 Job moe_job(Fields& args);
 Job attention_job(Fields& args);
+Job latent_attention_job(Fields& args);
 
 }  // namespace tilewright::bench
