@@ -45,6 +45,8 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
   const std::string norm = R"("x": "bf16[2,3,200]", "weight": "fp32[200]", "eps": 1e-3)";
   const std::string qkv =
       R"("q": "bf16[2,12,4,32]", "k": "bf16[2,10,2,32]", "v": "bf16[2,10,2,16]")";
+  const std::string sparse = R"("q": "bf16[2,5,4,40]", "kv": "bf16[2,9,2,40]", "causal": true,
+                                "indices": "int32[2,5,2,20] below 10", "sinks": "fp32[4]")";
   const std::vector<std::pair<std::string, std::string>> calls{
       {"quantize", R"("x": "bf16[64,640]", "format": "e4m3", "scale": "fp32")"},
       {"quantize", R"("x": "fp32[5,100]", "format": "e2m1")"},
@@ -83,6 +85,17 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
       {"attention", R"("q": "e4m3[2,3,4,32]", "k": "e4m3[5,16,2,32]", "v": "e4m3[5,16,2,16]",
                       "page_table": "int32[2,9] below 5", "key_lengths": "int32[2] below 144",
                       "k_descale": "fp32[2,2] scales", "v_descale": "fp32[2] scales")"},
+      {"latent_attention", R"("q": "e4m3[2,3,4,40]", "kv": "e4m3[5,16,40]", "value_dim": 32,
+                             "page_table": "int32[2,9] below 6", "key_lengths": "int32[2] below 144",
+                             "kv_descale": "fp32[1] scales", "causal": true)"},
+      {"sparse_attention", sparse + R"(, "value_dim": 32, "lengths": "int32[2,5] below 20")"},
+      {"sparse_attention_backward", sparse + R"(, "d_out": "bf16[2,5,4,32]", "scale": 0.02,
+                                               "out": "bf16[2,5,4,32]", "lse": "fp32[2,5,4]")"},
+      {"sparse_decode", R"("q": "bf16[1,2,2,576]", "cache": "uint8[3,4,656] below 64",
+                          "indices": "int32[1,2,9] below 13")"},
+      {"sparse_decode", R"("q": "bf16[1,2,2,512]", "cache": "uint8[3,4,584] below 64",
+                          "indices": "int32[1,2,9] below 13", "extra_indices": "int32[1,2,5] below 7",
+                          "extra_cache": "uint8[3,2,584] below 64")"},
       {"attention_backward", qkv + R"(, "d_out": "bf16[2,12,4,16]", "out": "bf16[2,12,4,16]",
                                      "lse": "fp32[2,12,4]", "d_lse": "fp32[2,12,4]", "causal": true,
                                      "scale": 0.02, "sinks": "fp32[4]", "softcap": 2)"}};

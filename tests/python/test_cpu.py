@@ -335,6 +335,7 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "attention_backward": lambda f: f(q, q, q, q, q, lse, sinks=v[:6]),
         "combine": lambda f: f(x, slots, shares),
         "grouped_linear": lambda f: [f(x, each, counts) for each in prepared(stack)],
+        "latent_attention": lambda f: f(q, q[:, :, 0], 32),
         "layer_norm": lambda f: f(x, v, v),
         "layer_norm_backward": lambda f: f(x, x, v),
         "linear": lambda f: [f(x, each) for each in (*prepared(w), ops.quantize(w))],
@@ -348,6 +349,9 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "rms_norm_backward": lambda f: f(x, x, v),
         "rms_norm_quantize": lambda f: f(x, v),
         "route": lambda f: (f(logits, 4), f(logits, 4, "sigmoid", groups=4, top_groups=2)),
+        "sparse_attention": lambda f: f(q, q[:, :, 0], slots[None], 64),
+        "sparse_attention_backward": lambda f: f(q, q, q[:, :, 0], slots[None], q, lse),
+        "sparse_decode": lambda f: f(q, q[:, :, 0], slots[None], 64),
         "swiglu_quantize": lambda f: f(x),
     }
     assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}

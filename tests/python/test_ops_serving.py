@@ -72,7 +72,24 @@ def make_attention():
     return layer
 
 
-@pytest.mark.parametrize("make", [make_layer, make_experts, make_attention])
+def make_latent_attention():
+    """Each row is a sequence that decodes, and then all are the queries of one."""
+    pool = torch.randn(3, 16, 128).bfloat16()
+
+    def layer(x):
+        q, numbers = x.view(-1, 1, 1, 128), x[:, :70].abs().clamp(max=64).int()
+        decoded = ops.latent_attention(
+            q, pool, 128, key_lengths=numbers[:, 0], page_table=numbers[:, :40] % 3
+        )
+        return decoded, ops.sparse_attention(q.transpose(0, 1), x[None], numbers[None], 128)
+
+    return layer
+
+
+LAYERS = [make_layer, make_experts, make_attention, make_latent_attention]
+
+
+@pytest.mark.parametrize("make", LAYERS)
 def test_in_one_graph_for_any_number_of_rows(target, make):
     torch.compiler.reset()
     layer = make()
@@ -84,7 +101,7 @@ def test_in_one_graph_for_any_number_of_rows(target, make):
         assert all(map(torch.equal, results, layer(x)))
 
 
-@pytest.mark.parametrize("make", [make_layer, make_experts, make_attention])
+@pytest.mark.parametrize("make", LAYERS)
 def test_with_inductor_and_in_a_cuda_graph(target, make):
     if target != "cuda:sm_90a":
         pytest.skip("needs a GPU")
@@ -195,12 +212,13 @@ def test_after_precompile_no_number_of_tokens_compiles_for_experts(target, forbi
         assert layer(ref.varied(tokens, 128))[0].shape == (tokens, 128)
 
 
-def test_after_precompile_no_length_compiles_for_attention(target, forbid):
-    layer = make_attention()
+@pytest.mark.parametrize("make", [make_attention, make_latent_attention])
+def test_after_precompile_no_length_compiles_for_attention(target, forbid, make):
+    layer = make()
     ops.precompile(lambda: layer(ref.varied(1, 128)))
     forbid()
     for tokens in (0, 1, 3, 40, 65, 130):
-        assert layer(ref.varied(tokens, 128))[1].shape == (1, tokens, 2, 64)
+        assert layer(ref.varied(tokens, 128))[1].shape[:2] == (1, tokens)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -9,10 +9,47 @@ namespace {
 
 constexpr int kThreads = 256;
 
-/// A thread holds pairs of sums, but adds four at once. So on Hopper, place `k` of the keys'
-/// gradient stands for this column.
-Expr column_in_place(const Expr& k) { return k / 16 * 16 + k % 4 / 2 * 8 + k % 16 / 4 * 2 + k % 2; }
+/// A thread holds pairs of sums, but adds four at once. So on Hopper, a column of the keys'
+/// gradient has this place.
 Expr place_of_column(const Expr& d) { return d / 16 * 16 + d % 8 / 2 * 4 + d % 16 / 8 * 2 + d % 2; }
+
+/// The L2 cache adds fastest to whole lines of 128 bytes. Four lanes hold half a line of one row,
+/// so they trade every other half with the four that hold the next row.
+void add_whole_lines(const Tile& sums, const Tile& targets, const Tensor& to, const Expr& left) {
+  constexpr int kLine = 32;
+  const int share = static_cast<int>(*sums.shape()[1].as_int()) / 2;  // A warpgroup's columns.
+  const Tile held = local("held", f32, {2, share / 16, 4});
+  const auto holder = [&](const std::vector<Expr>& at, const Expr& /*copy*/) {
+    return at[1] / share * kWarpgroupSize + at[0] / 16 * kWarpSize + at[0] % 8 * 4 + at[1] % 8 / 2;
+  };
+  for (const std::vector<Expr>& at : parallel_on(sums.shape(), holder))
+    held(at[0] / 8 % 2, at[1] % share / 16, place_of_column(at[1]) % 4) = sums(at[0], at[1]);
+
+  const Expr thread = thread_index();
+  const Expr is_odd = thread / 4 % 2 == 1;
+  for (int down = 0; down < 2; ++down) {
+    for (int half = 0; half < share / 16; half += 2) {
+      for (int i = 0; i < 4; ++i) {
+        const Element first = held(down, half, i);
+        const Element second = held(down, half + 1, i);
+        const Expr traded = shuffle_xor(select(is_odd, first, second), 4);
+        first = select(is_odd, traded, first);
+        second = select(is_odd, second, traded);
+      }
+    }
+    for (int next = 0; next < 2; ++next) {
+      const Expr row = thread % kWarpgroupSize / kWarpSize * 16 + down * 8 + thread / 8 % 4 * 2;
+      const Expr target = let("target", targets(row + next));
+      const Expr column = left + thread / kWarpgroupSize * share + thread % 8 * 4;
+      for (Taken _ : when(target >= 0 && target < to.shape()[0])) {
+        for (int line = 0; line < share / kLine; ++line) {
+          for (const Expr& i : vectorized(4))
+            atomic_add(to(target, column + line * kLine + i), held(down, 2 * line + next, i));
+        }
+      }
+    }
+  }
+}
 
 Tensor declare_key_sums(KernelBuilder& kernel, const LatentForm& form) {
   return kernel.input("key_sums", f32, {kernel.dynamic("keys"), LatentTile::width(form)});
@@ -83,7 +120,8 @@ class Backward {
       t.divisors(i) = select(row + i < o_.rows, fact(divisors_, i), infinity(f32));
       t.means(i) = select(row + i < o_.rows, fact(means_, i), 0.0);
     }
-    q.gather(o_.q, [&](const Expr& i) { return o_.query(line.list, row + i); }, r_.is_hopper);
+    q.gather(
+        o_.q, [&](const Expr& i) { return o_.query(line.list, row + i); }, r_.is_hopper);
     copy(d_out_(line.list, row, 0), t.d_out);
     for (const LatentTile::Piece& piece : t.d_q.pieces) clear(piece.tile);
 
@@ -147,18 +185,9 @@ class Backward {
   }
 
   void add_rows(const Tile& sums, const Tile& targets, const Expr& left) const {
-    const Expr& run = sums.shape()[1];
-    if (!r_.is_hopper) {
-      for (auto [j, d] : parallel(keys_, run))
-        atomic_add(key_sums_(targets(j), left + d), sums(j, d));
-      return;
-    }
-    const auto holder = [&](const std::vector<Expr>& at, const Expr& /*copy*/) {
-      return at[1] / (run / 2) * kWarpgroupSize + at[0] / 16 * kWarpSize + at[0] % 8 * 4 +
-             at[1] % 16 / 4;
-    };
-    for (const std::vector<Expr>& at : parallel_on({keys_, run}, holder))
-      atomic_add(key_sums_(targets(at[0]), left + at[1]), sums(at[0], column_in_place(at[1])));
+    if (r_.is_hopper) return add_whole_lines(sums, targets, key_sums_, left);
+    for (auto [j, d] : parallel(keys_, sums.shape()[1]))
+      atomic_add(key_sums_(targets(j), left + d), sums(j, d));
   }
 
   const SparseGradientRecipe& r_;

@@ -32,8 +32,8 @@ struct StagedLatentRecipe {
 struct SparseGradientRecipe {
   LatentForm form;
   LatentTiling tiling;
-  /// Whether the keys' gradient has its columns as `column_in_place` says, and the next step's keys
-  /// are loaded while it is sent.
+  /// Whether the keys' gradient has its columns in the order that the threads hold them, and the
+  /// next step's keys are loaded while it is sent.
   bool is_hopper;
 
   Kernel build() const;

@@ -140,8 +140,9 @@ SparseGradients sparse_attention_backward(const TensorView& d_out, const TensorV
 
   const Target& target = call.machine().target;
   const LatentTiling tiling = tiling_for(p, target, 2);
-  const bool is_hopper =
-      target.kind != Target::Host && target.gpu.is_hopper() && tiling == LatentTiling{64, 64};
+  const bool is_hopper = target.kind != Target::Host && target.gpu.is_hopper() &&
+                         tiling == LatentTiling{64, 64} && value_dim % 64 == 0 &&
+                         p.form.dim() % 64 == 0;
   const auto by_list = [&](void* data, int64_t columns) {
     return dense_tensor(data, q.type, q.device, {p.lists, p.rows, columns});
   };

@@ -52,9 +52,14 @@ void LatentTile::gather(const Cache& from, const Locate& locate, bool ahead) con
            [&](const Cache::Row& row, const Expr& column) { return from.uncoded(row, column); });
       continue;
     }
-    for (auto [i, run] : parallel(rows, (piece.columns - coded) / 8)) {
-      const Expr d = coded + 8 * run;
-      start_thread_copy(from.uncoded({let("offset", offsets(i))}, piece.left + d), piece.tile(i, d), 8);
+    // Eight threads copy 128 bytes of a row at a time.
+    for (auto [i, lane] : parallel(rows, 8)) {
+      const Cache::Row row{let("offset", offsets(i))};
+      for (int left = coded; left < piece.columns; left += 64) {
+        const Expr d = left + 8 * lane;
+        for (Taken _ : when(d < piece.columns))
+          start_thread_copy(from.uncoded(row, piece.left + d), piece.tile(i, d), 8);
+      }
     }
   }
   if (ahead) close_copy_group();

@@ -33,6 +33,7 @@ class Scorer {
   void run() const {
     reset();
     for (Taken _ : repeat_while(true)) {
+      recompute_addresses();
       const Expr slot = turn_.slot();
       wait(block_.has_first_columns(slot), turn_.now() / Block::kSlots);
       block_.ring.wait(turn_.now());

@@ -18,8 +18,11 @@ void multiply_rows(const Block& block, const Expr& slot, const Tile& total) {
 }
 
 void rescale(const Block& block, const Expr& slot, const Tile& total) {
-  const auto changes = [&](int row) { return block.factors(slot, row + thread_index() % kWarpSize) != 1; };
-  for (Taken _ : when(ballot(changes(0) | changes(kWarpSize)) != 0)) multiply_rows(block, slot, total);
+  const auto changes = [&](int row) {
+    return block.factors(slot, row + thread_index() % kWarpSize) != 1;
+  };
+  for (Taken _ : when(ballot(changes(0) | changes(kWarpSize)) != 0))
+    multiply_rows(block, slot, total);
 }
 
 void store_result(const Block& block, const Expr& slot, const Tile& total) {
@@ -51,6 +54,7 @@ void sum_values(const Block& block) {
   for (Taken _ : repeat_while(next.is_in_first_lap())) refill();
   const Element steps = var("steps", i32, block.steps(block.ring.acquire(next.now())));
   for (Taken _ : repeat_while(steps > 0)) {
+    recompute_addresses();
     const Tile total = fragment("total", f32, {Block::kRows, width});
     refill();
     clear(total);
