@@ -337,6 +337,31 @@ Attended sparse_decode(const TensorView& q, const TensorView& cache, const Tenso
                        int64_t value_dim = 512, const SparseDecodeOptions& = {},
                        const LaunchOptions& = {}, const Loc& = {});
 
+// Selection. Bounds and page numbers are `i32` or `i64`, and the host never reads them.
+
+/// For each query, the keys that count: from its start up to its end. By default, all.
+struct KeyBounds {
+  MaybeTensor starts, ends;
+};
+
+struct IndexOptions {
+  KeyBounds bounds;
+  /// Sequences x pages. Then the batch of `k` is a pool of pages, which this numbers.
+  MaybeTensor page_table;
+};
+
+/// For each query and key, in `f32`: the sum over heads of `weight * relu(q . k)`, or minus
+/// infinity out of bounds. `q` is queries x heads x columns and `k` is keys x columns, both perhaps
+/// with a batch. They are `e4m3` or `bf16`, with at most one scale for a row, which applies after
+/// the `relu`; or pairs of `e2m1` with a scale for each 32.
+Array index_scores(const Activations& q, const Activations& k, const TensorView& weights,
+                   const IndexOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+/// The `i32` positions of each row's `k` largest scores, rising, and then -1 if there are too few.
+/// Ties go to the lower position. Minus infinity and NaN are never chosen.
+Array top_k(const TensorView& scores, int64_t k, const KeyBounds& = {}, const LaunchOptions& = {},
+            const Loc& = {});
+
 // Compiling ahead
 
 /// Calls `calls`, in which this thread's operators give zeros and run nothing but

@@ -34,6 +34,8 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
   return all;
 }
 
+std::vector<Operator> selections();
+
 }  // namespace tilewright::ops::entries
 
 namespace tilewright::ops {

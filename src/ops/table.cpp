@@ -473,7 +473,7 @@ const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = [] {
     std::vector<Operator> all;
     for (const auto& family :
-         {quantisers(), norms(), products(), experts(), attentions(), latent_attentions()})
+         {quantisers(), norms(), products(), experts(), attentions(), latent_attentions(), selections()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

@@ -353,6 +353,11 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "sparse_attention_backward": lambda f: f(q, q, q[:, :, 0], slots[None], q, lse),
         "sparse_decode": lambda f: f(q, q[:, :, 0], slots[None], 64),
         "swiglu_quantize": lambda f: f(x),
+        "index_scores": lambda f: [
+            f(ops.quantize(q[0], code), ops.quantize(logits, code), lse[0], ends=slots[:, 0])
+            for code in ("e4m3", "e2m1")
+        ],
+        "top_k": lambda f: f(logits, 4, ends=slots[:, 0]),
     }
     assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}
     assert ops.precompile(lambda: [call(getattr(ops, name)) for name, call in calls.items()]) == []

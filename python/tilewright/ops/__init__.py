@@ -17,6 +17,7 @@ from tilewright.ops.quantizers import (
     rms_norm_quantize,
     swiglu_quantize,
 )
+from tilewright.ops.selections import index_scores, top_k
 from tilewright.ops.weights import PreparedWeight, prepare_weight
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "precompile", "prepare_weight", "quantize", "quantize_in_place", "rms_norm",
     "rms_norm_backward", "rms_norm_quantize", "route", "swiglu_quantize",
     "latent_attention", "sparse_attention", "sparse_attention_backward", "sparse_decode",
+    "index_scores", "top_k",
 ]  # fmt: skip
