@@ -21,6 +21,7 @@ import attentions
 import latents
 import narrow
 import references as ref
+import selections
 from narrow import normal
 
 V3_WEIGHTS = [(7168, 2048), (4096, 7168), (24576, 1536), (7168, 16384)]
@@ -207,7 +208,7 @@ def precompile():
 
 SUITES = [
     precompile, decode, decode_2gb, isolated, middle, prefill, prefill_quantised, matmul,
-    other_matmuls, rows, *narrow.SUITES, *attentions.SUITES, *latents.SUITES,
+    other_matmuls, rows, *narrow.SUITES, *attentions.SUITES, *latents.SUITES, *selections.SUITES,
 ]  # fmt: skip
 
 
