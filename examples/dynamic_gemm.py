@@ -6,19 +6,21 @@ import torch
 
 
 @tilelang.jit(out_idx=-1)
-def matmul(sizes=None, block_m=128, block_n=256, block_k=64, threads=256, stages=4):
+def matmul(
+    sizes=None, block_m=128, block_n=256, block_k=64, threads=256, stages=4, dtype=T.bfloat16
+):
     """A @ B.T. M, N and K are read from the arguments of each call, unless `sizes` fixes them."""
     M, N, K = sizes or T.dynamic("m, n, k")
 
     @T.prim_func
     def matmul(
-        A: T.Tensor((M, K), T.bfloat16),
-        B: T.Tensor((N, K), T.bfloat16),
-        C: T.Tensor((M, N), T.bfloat16),
+        A: T.Tensor((M, K), dtype),
+        B: T.Tensor((N, K), dtype),
+        C: T.Tensor((M, N), dtype),
     ):
         with T.Kernel(T.ceildiv(N, block_n), T.ceildiv(M, block_m), threads=threads) as (bx, by):
-            a = T.alloc_shared((block_m, block_k), T.bfloat16)
-            b = T.alloc_shared((block_n, block_k), T.bfloat16)
+            a = T.alloc_shared((block_m, block_k), dtype)
+            b = T.alloc_shared((block_n, block_k), dtype)
             acc = T.alloc_fragment((block_m, block_n), T.float32)
 
             T.clear(acc)

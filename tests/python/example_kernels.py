@@ -16,7 +16,13 @@ class Kernel(NamedTuple):
 MNK = {"M": 512, "N": 512, "K": 2048}
 SMALL_GEMM = {"block_n": 128, "stages": 2}
 KERNELS = [
+    Kernel("atomic_add", "add_slices", {"slices": 4, "M": 256, "N": 256}, {}),
     Kernel("dynamic_gemm", "matmul", {}, SMALL_GEMM),
+    Kernel("elementwise", "add_vectors", {}, {}),
+    Kernel("elementwise", "add_matrices", {}, {}),
+    Kernel("elementwise", "add_first_row", {"M": 256, "N": 256}, {}),
+    Kernel("elementwise", "expressions", {"N": 4096}, {}),
+    Kernel("elementwise", "exp2_and_log2", {"M": 16, "N": 16}, {}),
     Kernel(
         "flash_attention",
         "flash_attention",
@@ -26,6 +32,7 @@ KERNELS = [
     Kernel("fp8_linear", "quantize", {"K": 1024}, {}),
     Kernel("fp8_linear", "scaled_matmul", {"N": 512, "K": 1024}, {"stages": 2}),
     Kernel("gemm", "linear_relu", MNK, SMALL_GEMM),
+    Kernel("gemm_exp", "matmul_exp", MNK, {"stages": 2}),
     Kernel("gemv", "gemv", {"N": 512, "K": 1024}, {}),
     Kernel("int8_gemm", "int8_matmul", MNK, SMALL_GEMM),
     Kernel("rms_norm", "rms_norm", {"width": 7168}, {}),
