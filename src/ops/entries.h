@@ -34,13 +34,8 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
   return all;
 }
 
+// The families that keep their rows in their own folders.
+std::vector<Operator> latent_attentions();
 std::vector<Operator> selections();
 
 }  // namespace tilewright::ops::entries
-
-namespace tilewright::ops {
-
-// The families that keep their rows in their own folders.
-std::vector<Operator> latent_attentions();
-
-}  // namespace tilewright::ops

@@ -9,16 +9,9 @@ import tilewright.language as T
 from attending import assert_attention, inputs
 from harness import assert_equal, small
 from test_examples import load
-from tilewright import ops, targets
+from tilewright import ops
 
 HALF, INF, NAN = torch.float16, torch.inf, torch.nan
-
-
-@pytest.fixture
-def native(target, request):
-    """For cases that take the simulator long, and so run there only with `--full`."""
-    if targets.is_simulated(target) and not request.config.getoption("--full"):
-        pytest.skip("too slow for the simulator")
 
 
 def halves(*shape):
@@ -94,12 +87,12 @@ def test_tiles_are_added_atomically(target, shape, staged):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1024, 1024, 1024), (1024, 512, 2048)])
-def test_float16_product(native, m, n, k):
+def test_float16_product(hardware, m, n, k):
     a, b = halves(m, k), halves(k, n)
     assert_product(ops.matmul(a, b), a, b)
 
 
-def test_one_build_multiplies_any_sizes(native, programs):
+def test_one_build_multiplies_any_sizes(hardware, programs):
     matmul = load("dynamic_gemm")["matmul"](dtype=T.float16)
     for m, n, k in [(1024, 512, 2048), (512, 1024, 512), (512, 512, 1264)]:
         a, b = halves(m, k), halves(n, k)
@@ -107,7 +100,7 @@ def test_one_build_multiplies_any_sizes(native, programs):
     assert len(programs) == 1
 
 
-def test_int8_product_is_exact(native):
+def test_int8_product_is_exact(hardware):
     a, b = torch.randint(-128, 128, (2, 1024, 1024), dtype=torch.int8)
     product = ops.matmul(a, b)
     assert product.dtype == torch.int32
@@ -120,7 +113,7 @@ def test_matrix_times_vector(target):
 
 
 @pytest.mark.parametrize("out_dtype", [T.float32, T.float16], ids=str)
-def test_a_product_and_its_exponential(native, out_dtype):
+def test_a_product_and_its_exponential(hardware, out_dtype):
     """Without the factor, a third of the exponentials overflow float16."""
     kernel = load("gemm_exp")["matmul_exp"](1024, 1024, 512, out_dtype)
     for factor in (1, 512**-0.25):
@@ -136,14 +129,14 @@ def test_rms_norm_without_a_weight(target):
     ref.assert_rounded(ops.rms_norm(x, None, 1e-12), exact, exact.abs() * 2**-19)
 
 
-def test_layer_norm_of_a_large_matrix(native):
+def test_layer_norm_of_a_large_matrix(hardware):
     x, weight, bias, rows = halves(4096, 4096), halves(4096), halves(4096), some_rows(4096)
     exact = ref.norm(x[rows], weight, bias, 1e-5, centred=True)
     ref.assert_rounded(ops.layer_norm(x, weight, bias, 1e-5)[rows], exact, 2**-17)
 
 
 @pytest.mark.parametrize("length", [512, 4096])
-def test_one_head_attends_without_a_mask(native, length):
+def test_one_head_attends_without_a_mask(hardware, length):
     q, k, v = inputs(1, length, length, 1, 1, 128, HALF)
     out, lse = ops.attention(q, k, v, return_lse=True)
     assert_attention(out[0], lse[0], q[0], k[0], v[0], rows=some_rows(length))

@@ -33,6 +33,7 @@ def indices(*values):
         (192, 128, BF16),
         (256, 256, BF16),
         (20, 7, BF16),
+        pytest.param(512, 512, BF16, marks=full),
         *[
             pytest.param(*each, marks=full)
             for each in [(80, 80, BF16), (256, 256, F16), (32, 256, F16)]
@@ -228,7 +229,7 @@ def test_nothing_to_attend(sizes):
         (lambda: {"q": torch.randn(2, 5, 4, 64)}, "`q` must be bfloat16, float16 or float8_e4m3"),
         (lambda: {"k": normal(2, 9, 2, 64, dtype=F16)}, "`k` must be bfloat16 or float8_e4m3"),
         (lambda: {"v": normal(2, 8, 2, 64)}, "with the rows and heads of `k`"),
-        (lambda: {"v": normal(2, 9, 2, 264)}, "must be from 1 to 256, but is 264"),
+        (lambda: {"v": normal(2, 9, 2, 520)}, "must be from 1 to 512, but is 520"),
         (lambda: {"window": 0}, "`window` must be from 1"),
         (lambda: {"scale": -1.0}, "`scale` must be from 0 to 1e38"),
         (lambda: {"softcap": 0.0}, "`softcap` must be from 1e-18"),

@@ -23,13 +23,8 @@ struct FirstTicketRecipe {
   bool operator==(const FirstTicketRecipe&) const = default;
 };
 
-bool suits_tma(const Strided& heads) {
-  const auto is_aligned = [&](int64_t count) {
-    return count > 0 && count * heads.type.bytes() % 16 == 0;
-  };
-  return reinterpret_cast<uintptr_t>(heads.data) % 16 == 0 && std::ranges::min(heads.shape) > 0 &&
-         is_aligned(heads.shape[3]) &&
-         std::all_of(heads.strides.begin(), heads.strides.end() - 1, is_aligned);
+bool suits_ring(const Strided& heads) {
+  return suits_tma(heads) && heads.shape[3] * heads.type.bytes() % 16 == 0;
 }
 
 /// The number that ends soonest, if jobs run in rounds and each has some steps' worth of overhead.
@@ -84,8 +79,8 @@ class Forward {
       });
     };
     const int width = std::max(form.dim, form.value_dim);
-    if (!is_cpu && machine.target.gpu.is_hopper() && width <= kWidestHead && suits_tma(p_.q) &&
-        suits_tma(p_.k) && suits_tma(p_.v)) {
+    if (!is_cpu && machine.target.gpu.is_hopper() && width <= kWidestHead && suits_ring(p_.q) &&
+        suits_ring(p_.k) && suits_ring(p_.v)) {
       const RingAttentionRecipe recipe{form, is_few ? 64 : 128};
       return start(recipe, recipe.keys(), machine.processors,
                    [&](const auto&... all) { launch_persistent(all...); });
@@ -130,9 +125,6 @@ class Forward {
     const int64_t rows = batch * length * heads;
     const int64_t width = form_.value_dim;
     const Array& out = results_.out;
-    const auto shaped = [](const auto& like, const Shape& shape) {
-      return dense_tensor(like.data, like.type, like.device, shape);
-    };
     if (splits == 1)
       return run(shaped(out, {batch, length, heads, width}),
                  shaped(results_.lse, {batch, length, heads, 1}));

@@ -3,8 +3,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/attention/problem.h"
+#include "ops/attention/operands.h"
 #include "ops/norm/kernels.h"
+
+#include "ops/tensors.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {

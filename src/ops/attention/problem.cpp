@@ -13,77 +13,13 @@ namespace {
 /// What a section's lines may read, of an L2 cache that holds two copies of it.
 constexpr int64_t kSectionBytes = 16 << 20;
 
-/// Numbers that do not fit must stay out of range.
-struct NarrowIndicesRecipe {
-  static Kernel build() {
-    constexpr int kThreads = 256;
-    KernelBuilder kernel("narrow_indices");
-    const Expr count = kernel.dynamic("count");
-    const Tensor wide = kernel.input("wide", i64, {count});
-    const Tensor narrow = kernel.input("narrow", i32, {count});
-    launch_dependent(ceil_div(count, kThreads), kThreads, [&](const Expr& block) {
-      for (const Expr& i : parallel(kThreads))
-        narrow(block * kThreads + i) = clamp(wide(block * kThreads + i), -1, INT32_MAX);
-    });
-    return kernel.finish();
-  }
-  bool operator==(const NarrowIndicesRecipe&) const = default;
-};
-
 }  // namespace
-
-void expect_rank(const Call& call, std::string_view name, const TensorView& tensor, size_t rank,
-                 std::string_view axes) {
-  if (tensor.shape.size() != rank)
-    call.refuse(
-        format("`{}` must be {}, but has shape ({})", name, axes, fmt::join(tensor.shape, ", ")));
-}
-
-Strided as_indices(Call& call, std::string_view name, const TensorView& tensor) {
-  const Strided given = call.dense(call.matrix(name, tensor, kIndices));
-  if (given.type == i32) return given;
-  const Strided narrow = call.workspace(i32, given.rows(), given.columns());
-  if (!given.is_empty()) call.launch(NarrowIndicesRecipe(), {given.flat(), narrow.flat()});
-  return narrow;
-}
-
-Strided as_page_table(Call& call, const TensorView& table, int64_t sequences) {
-  expect_rank(call, "page_table", table, 2, "sequences x pages");
-  call.expect_shape("page_table", table, {sequences, table.shape[1]}, "a row for each sequence");
-  return as_indices(call, "page_table", table);
-}
 
 double checked_scale(const Call& call, std::optional<double> given, int64_t dim) {
   const double scale = given.value_or(1 / std::sqrt(dim));
   if (!(scale >= 0 && scale <= 1e38))
     call.refuse(format("`scale` must be from 0 to 1e38, but is {}", scale));
   return scale;
-}
-
-Strided dense_tensor(void* data, Type type, DeviceId device, const Shape& shape) {
-  Strided dense{data, type, device, shape.size()};
-  int64_t stride = 1;
-  for (size_t d = shape.size(); d-- > 0; stride *= std::max<int64_t>(shape[d], 1))
-    dense.shape.at(d) = shape[d], dense.strides.at(d) = stride;
-  return dense;
-}
-
-Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
-                 std::span<const Type> types) {
-  call.expect_usable(name, tensor, types);
-  Shape shape(tensor.shape.begin(), tensor.shape.end());
-  const size_t added = 4 - shape.size();
-  shape.insert(shape.begin(), added, 1);
-  Strided heads = dense_tensor(tensor.data, tensor.type, tensor.device, shape);
-  if (tensor.strides == nullptr || std::ranges::min(shape) == 0) return heads;
-  if (tensor.strides[3 - added] != 1 && shape[3] > 1) {
-    heads.data = call.dense(call.matrix(name, tensor, types)).data;
-    return heads;
-  }
-  for (size_t d = added; d < 3; ++d) {
-    if (shape[d] > 1) heads.strides.at(d) = tensor.strides[d - added];
-  }
-  return heads;
 }
 
 AttentionProblem::AttentionProblem(Call& call, const TensorView& given_q, const TensorView& given_k,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/operands.h"
-#include "ops/call.h"
+#include "ops/tensors.h"
 
 namespace tilewright::ops {
 
@@ -45,15 +45,6 @@ class AttentionProblem {
   double scale_ = 1, cap_ = 1;
 };
 
-void expect_rank(const Call& call, std::string_view name, const TensorView& tensor, size_t rank,
-                 std::string_view axes);
-/// As a dense matrix of `i32`.
-Strided as_indices(Call& call, std::string_view name, const TensorView& tensor);
-Strided as_page_table(Call& call, const TensorView& table, int64_t sequences);
 double checked_scale(const Call& call, std::optional<double> given, int64_t dim);
-/// As batch x rows x heads x columns. A packed tensor is a batch of one.
-Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
-                 std::span<const Type> types);
-Strided dense_tensor(void* data, Type type, DeviceId device, const Shape& shape);
 
 }  // namespace tilewright::ops

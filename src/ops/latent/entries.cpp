@@ -139,6 +139,8 @@ Operator decode() {
 
 }  // namespace
 
-std::vector<Operator> latent_attentions() { return {dense(), sparse(), backward(), decode()}; }
+std::vector<Operator> entries::latent_attentions() {
+  return {dense(), sparse(), backward(), decode()};
+}
 
 }  // namespace tilewright::ops

@@ -1,6 +1,5 @@
 #include "cpu/thread_pool.h"
 #include "ops/attention/incoming.h"
-#include "ops/attention/problem.h"
 #include "ops/latent/kernels.h"
 #include "ops/latent/problem.h"
 #include "support/integers.h"
@@ -50,9 +49,6 @@ void launch_forward(Call& call, const LatentProblem& p, const Attended& attended
                   splits.value_or(gains_by_splitting(p, lines, at_once));
   if (is_staged) teams.count = std::min(lines, at_once);
 
-  const auto shaped = [](const auto& like, const Shape& shape) {
-    return dense_tensor(like.data, like.type, like.device, shape);
-  };
   LatentResults results{shaped(attended.out, {p.lists, p.rows, form.value_dim}),
                         shaped(attended.lse, {p.lists, p.rows})};
   if (form.is_split) {

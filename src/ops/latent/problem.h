@@ -1,8 +1,8 @@
 // The arguments of latent attention, once they are checked.
 #pragma once
 
-#include "ops/call.h"
 #include "ops/latent/operands.h"
+#include "ops/tensors.h"
 
 namespace tilewright::ops {
 

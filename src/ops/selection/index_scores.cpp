@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "ops/attention/problem.h"
 #include "ops/selection/indexer.h"
+#include "ops/tensors.h"
 #include "support/check.h"
 #include "support/integers.h"
 
@@ -18,11 +18,6 @@ bool is_fp4(const TensorView& codes) {
 }
 int64_t columns_of(const TensorView& x) { return x.shape.back() * (is_fp4(x) ? 2 : 1); }
 
-template <class Memory>
-Strided shaped(const Memory& like, const Shape& shape) {
-  return dense_tensor(like.data, like.type, like.device, shape);
-}
-
 /// The last three dimensions of a tensor. The first two of more must be dense.
 Strided as_slabs(Call& call, std::string_view name, const TensorView& tensor,
                  std::span<const Type> types) {
@@ -31,16 +26,6 @@ Strided as_slabs(Call& call, std::string_view name, const TensorView& tensor,
   std::copy_n(four.shape.begin() + 1, 3, slabs.shape.begin());
   std::copy_n(four.strides.begin() + 1, 3, slabs.strides.begin());
   return slabs;
-}
-
-/// Whether it has elements, and each of its rows starts on 16 bytes.
-bool suits_tma(const Strided& tensor) {
-  bool suits = reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
-  for (size_t d = 0; d + 1 < tensor.rank; ++d) {
-    const int64_t bytes = tensor.strides.at(d) * tensor.type.bytes();
-    suits &= tensor.shape.at(d) > 0 && bytes > 0 && bytes % 16 == 0;
-  }
-  return suits;
 }
 
 /// The number that ends soonest, if blocks run in rounds and each has some steps' worth of
