@@ -157,3 +157,29 @@ def test_integers_round_once_to_narrow_floats(target, dtype):
     if dtype == torch.bfloat16:
         expected[0, 5:7] = torch.tensor([2.0**24 + 2**17, -(2.0**30) - 2**23])
     assert_equal(result, expected)
+
+
+def test_a_programs_own_copies_in_a_parallel_loop_are_not_awaited_for_it(sim):
+    with fails("tile", tilewright.CheckError):
+
+        @run(small(128, 4), torch.zeros(128, 4), threads=128)
+        def _(X, Y):
+            tile = T.alloc_shared((128, 4), T.float32)
+            for i in T.Parallel(128):
+                T.ptx_cp_async(T.address_of(tile[i, 0]), T.address_of(X[i, 0]), 4)
+            T.copy(tile, Y)  # <-
+
+
+def test_recomputed_addresses_are_the_same(target):
+    x = small(3, 2, 128)
+
+    @run(x, torch.zeros(3, 128), threads=128)
+    def result(X, Y):
+        for row in T.serial(3):
+            T.recompute_addresses()
+            for i in T.Parallel(128):
+                Y[row, i] = X[row, 0, i]
+            T.recompute_addresses()
+            Y[row, T.get_thread_binding()] += X[row, 1, T.get_thread_binding()]
+
+    assert_equal(result, x.sum(1))

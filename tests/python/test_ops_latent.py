@@ -212,6 +212,25 @@ def test_two_caches_feed_one_softmax(target, split, is_packed):
         assert_query(out[b, 0], lse[b, 0], q[b, 0], rows, sinks=sinks)
 
 
+@full
+def test_hoppers_kernels_spill_nothing(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "cuda:sm_90a")
+    q, kv, indices = sparse_inputs(1, 2, 64, 128, 576, 64)
+    v4, sinks, lengths = q[..., :512], torch.zeros(128), numbers(9)
+
+    def calls():
+        out, lse = ops.sparse_attention(q, kv, indices, return_lse=True)
+        ops.sparse_attention_backward(out, q, kv, indices, out, lse)
+        ops.sparse_attention(v4, kv[..., :512], indices, sinks=sinks, lengths=lengths)
+        for pool in (kv, kv.to(E4M3)):
+            ops.latent_attention(q, pool, key_lengths=lengths, page_table=indices[:, 0])
+        ops.sparse_decode(q, packed_cache(1, 64, 656)[0], indices)
+        cache = packed_cache(1, 64, 584)[0]
+        ops.sparse_decode(v4, cache, indices, sinks=sinks, extra_cache=cache, extra_indices=indices)
+
+    assert ops.precompile(calls) == []
+
+
 def test_bad_arguments_are_named(sim):
     q, kv, indices = sparse_inputs(2, 3, 9, 4, 576, 5)
     cache, _ = packed_cache(2, 4, 656)
