@@ -90,4 +90,21 @@ void Rows::for_each(const Action& action) const {
   }
 }
 
+PartialSums::PartialSums(const Rows& rows, Tensor all, Expr top, Expr left)
+    : rows_(rows),
+      all_(std::move(all)),
+      top_(std::move(top)),
+      left_(std::move(left)),
+      own_(rows.is_held() ? fragment("sums", f32, {rows.height(), rows.length()}) : all_) {
+  rows.for_each([&](const Expr& i, const Expr& j) { (*this)(i, j) = 0.0; });
+}
+
+Element PartialSums::operator()(const Expr& i, const Expr& j) const {
+  return rows_.is_held() ? own_(i, j) : own_(top_ + i, left_ + j);
+}
+
+void PartialSums::write() const {
+  if (rows_.is_held()) copy(own_, all_.at(top_, left_));
+}
+
 }  // namespace tilewright::ops

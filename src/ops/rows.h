@@ -19,6 +19,7 @@ class Rows {
   static Rows fitting(int64_t length, int most);
   Rows(int64_t length, int threads, int most);
 
+  int64_t length() const { return length_; }
   int threads() const { return threads_; }
   int height() const { return height_; }
   bool is_held() const { return width_ == length_; }
@@ -45,6 +46,22 @@ class Rows {
   int threads_;
   int width_;
   int height_;
+};
+
+/// A block's own rows of a tensor of sums, from column `left` on. It keeps them in registers if
+/// they fit. They start at zero.
+class PartialSums {
+ public:
+  PartialSums(const Rows& rows, Tensor all, Expr top, Expr left = 0);
+
+  Element operator()(const Expr& i, const Expr& j) const;
+  void write() const;
+
+ private:
+  const Rows& rows_;
+  Tensor all_;
+  Expr top_, left_;
+  Tile own_;
 };
 
 }  // namespace tilewright::ops

@@ -24,31 +24,6 @@ Normalised normalise(const Rows& rows, bool is_centred, Rows::Value x, const Exp
   return {[x, factor](const Expr& i, const Expr& j) { return x(i, j) * factor(i); }, factor};
 }
 
-/// A block's own rows of a tensor of sums. It keeps them in registers if they fit.
-class PartialSums {
- public:
-  PartialSums(const Rows& rows, const Tensor& all, const Expr& top)
-      : rows_(rows),
-        all_(all),
-        top_(top),
-        own_(rows.is_held() ? fragment("sums", f32, {rows.height(), all.shape()[1]}) : all) {
-    rows.for_each([&](const Expr& i, const Expr& j) { (*this)(i, j) = 0.0; });
-  }
-
-  Element operator()(const Expr& i, const Expr& j) const {
-    return own_(rows_.is_held() ? i : top_ + i, j);
-  }
-  void write() const {
-    if (rows_.is_held()) copy(own_, all_.at(top_, 0));
-  }
-
- private:
-  const Rows& rows_;
-  Tensor all_;
-  Expr top_;
-  Tile own_;
-};
-
 }  // namespace
 
 Kernel NormRecipe::build() const {
