@@ -361,6 +361,140 @@ Array index_scores(const Activations& q, const Activations& k, const TensorView&
 /// Ties go to the lower position. Minus infinity and NaN are never chosen.
 Array top_k(const TensorView& scores, int64_t k, const KeyBounds& = {}, const LaunchOptions& = {},
             const Loc& = {});
+// Hyper-connections. A token has C residual streams, so `x` is ... x C x d, in `bf16` or `f16`.
+// All that mixes them is `f32`, and so are the gradients of parameters.
+
+struct SinkhornOptions {
+  int64_t iterations = 20;
+  double eps = 1e-6;
+  double post_factor = 2;
+};
+
+/// For each token: C, C, and C x C with a row for each source stream.
+struct Mixing {
+  Array pre, post, comb;
+};
+
+/// A token has C (C + 2) `mixes`. `base` has as many elements, and `scale` one for each result.
+Mixing hc_split_sinkhorn(const TensorView& mixes, const TensorView& scale, const TensorView& base,
+                         const SinkhornOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+/// The gradients of a `Mixing`. One that is left out is zero.
+struct MixingGradientsView {
+  MaybeTensor pre, post, comb;
+};
+
+struct SinkhornGradients {
+  Array mixes, scale, base;
+};
+
+SinkhornGradients hc_split_sinkhorn_backward(const MixingGradientsView& d_mixing,
+                                             const TensorView& mixes, const TensorView& scale,
+                                             const TensorView& base, const SinkhornOptions& = {},
+                                             const LaunchOptions& = {}, const Loc& = {});
+
+/// `weight` is C (C + 2) x C d. For a model's last step it is C x C d, and `scale` has one element.
+struct MhcParameters {
+  TensorView weight, scale, base;
+};
+
+struct MhcInput {
+  Array y;        ///< The sum of the streams, weighted by `pre`.
+  Mixing mixing;  ///< In the last step, `post` and `comb` are empty.
+  Array mixes;    ///< The RMS norm of all of a token's streams, times the transposed weight.
+};
+
+MhcInput mhc_pre(const TensorView& x, const MhcParameters&, const SinkhornOptions& = {},
+                 const NormOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+struct MhcInputGradientsView {
+  TensorView y;
+  MixingGradientsView mixing = {};
+  MaybeTensor mixes = {};
+};
+
+struct MhcPreGradients {
+  Array x, weight, scale, base;
+};
+
+/// `mixes` is what `mhc_pre` gave.
+MhcPreGradients mhc_pre_backward(const MhcInputGradientsView& d_input, const TensorView& x,
+                                 const MhcParameters&, const TensorView& mixes,
+                                 const SinkhornOptions& = {}, const NormOptions& = {},
+                                 const LaunchOptions& = {}, const Loc& = {});
+
+/// Stream `j` is `post[j] * f` plus the sum of `comb[i, j] * x[i]`. `f` is the layer's result.
+Array mhc_post(const TensorView& f, const TensorView& x, const TensorView& post,
+               const TensorView& comb, const LaunchOptions& = {}, const Loc& = {});
+
+struct MhcPostGradients {
+  Array f, x, post, comb;
+};
+
+MhcPostGradients mhc_post_backward(const TensorView& d_out, const TensorView& f,
+                                   const TensorView& x, const TensorView& post,
+                                   const TensorView& comb, const LaunchOptions& = {},
+                                   const Loc& = {});
+
+// Engrams: a value `v` is gated by how well its key `k` matches the hidden state `x`. Those three
+// are `bf16` or `f16`, and the gradients of parameters are `f32`.
+
+struct EngramGateOptions {
+  double eps = 1e-20;
+  double floor = 1e-6;  ///< The least that a score's magnitude counts as, unless it is zero.
+};
+
+/// `x + gate * v`, with a gate for each stream. `x` and `k` are ... x C x d, and the weights of
+/// their norms C x d.
+Array engram_gate(const TensorView& x, const TensorView& k, const TensorView& v,
+                  const TensorView& x_weight, const TensorView& k_weight,
+                  const EngramGateOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+struct EngramGateGradients {
+  Array x, k, v, x_weight, k_weight;
+};
+
+EngramGateGradients engram_gate_backward(const TensorView& dy, const TensorView& x,
+                                         const TensorView& k, const TensorView& v,
+                                         const TensorView& x_weight, const TensorView& k_weight,
+                                         const EngramGateOptions& = {}, const LaunchOptions& = {},
+                                         const Loc& = {});
+
+struct EngramConvParameters {
+  TensorView gate_weight;   ///< Of the norms of both `x` and `k`.
+  TensorView value_weight;  ///< Of the norm of the gated value.
+  TensorView taps;          ///< W x d. The last is for the token itself.
+};
+
+struct EngramConvOptions {
+  int64_t dilation = 1;
+  double eps = 1e-6;
+};
+
+/// The gated value, plus `silu` of a causal convolution of its norm. Each is ... x tokens x d.
+Array engram_conv(const TensorView& x, const TensorView& k, const TensorView& v,
+                  const EngramConvParameters&, const EngramConvOptions& = {},
+                  const LaunchOptions& = {}, const Loc& = {});
+
+struct EngramConvGradients {
+  Array x, k, v, gate_weight, value_weight, taps;
+};
+
+EngramConvGradients engram_conv_backward(const TensorView& dy, const TensorView& x,
+                                         const TensorView& k, const TensorView& v,
+                                         const EngramConvParameters&, const EngramConvOptions& = {},
+                                         const LaunchOptions& = {}, const Loc& = {});
+
+struct EngramStep {
+  Array y, state;
+};
+
+/// `engram_conv` for one more token of each sequence, whose `k` and `v` are `embedding` times the
+/// m x d projections. `state` is ... x L x d: the norms of the last gated values, oldest first.
+EngramStep engram_decode(const TensorView& x, const TensorView& embedding, const TensorView& state,
+                         const TensorView& k_projection, const TensorView& v_projection,
+                         const EngramConvParameters&, const EngramConvOptions& = {},
+                         const LaunchOptions& = {}, const Loc& = {});
 
 // Compiling ahead
 

@@ -39,3 +39,10 @@ std::vector<Operator> latent_attentions();
 std::vector<Operator> selections();
 
 }  // namespace tilewright::ops::entries
+
+namespace tilewright::ops {
+
+std::vector<Operator> hyper_connections();
+std::vector<Operator> engrams();
+
+}  // namespace tilewright::ops

@@ -474,6 +474,8 @@ const std::vector<Operator>& operators() {
     std::vector<Operator> all;
     for (const auto& family :
          {quantisers(), norms(), products(), experts(), attentions(), latent_attentions(), selections()})
+    for (const auto& family : {quantisers(), norms(), products(), experts(), attentions(),
+                               hyper_connections(), engrams()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

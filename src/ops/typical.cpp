@@ -43,6 +43,12 @@ Calls each(std::initializer_list<std::string_view> patterns,
 
 }  // namespace
 
+Calls for_serving(const std::string& pattern) { return each({pattern}); }
+
+Calls for_training(const std::string& pattern) {
+  return each({pattern}, kHidden, std::span(kTokens).subspan(3, 2));
+}
+
 Calls typical_quantize() {
   return each({R"("x": "bf16[{m},{k}]", "format": "e4m3")",
                R"("x": "bf16[{m},{k}]", "format": "e2m1")",

@@ -27,4 +27,8 @@ std::vector<std::string> typical_sparse_attention();
 std::vector<std::string> typical_sparse_attention_backward();
 std::vector<std::string> typical_sparse_decode();
 
+/// The arguments with each usual number of tokens for `{m}`: all of them, or those of training.
+std::vector<std::string> for_serving(const std::string& pattern);
+std::vector<std::string> for_training(const std::string& pattern);
+
 }  // namespace tilewright::ops

@@ -2,12 +2,26 @@
 
 from tilewright.ops.ahead import forbid_compiling, precompile
 from tilewright.ops.attentions import attention, attention_backward
+from tilewright.ops.engrams import (
+    engram_conv,
+    engram_conv_backward,
+    engram_decode,
+    engram_gate,
+    engram_gate_backward,
+)
 from tilewright.ops.experts import combine, moe, permute, route
 from tilewright.ops.latents import (
     latent_attention,
     sparse_attention,
     sparse_attention_backward,
     sparse_decode,
+from tilewright.ops.hyper_connections import (
+    hc_split_sinkhorn,
+    hc_split_sinkhorn_backward,
+    mhc_post,
+    mhc_post_backward,
+    mhc_pre,
+    mhc_pre_backward,
 )
 from tilewright.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewright.ops.products import grouped_linear, linear, matmul
@@ -27,4 +41,9 @@ __all__ = [
     "rms_norm_backward", "rms_norm_quantize", "route", "swiglu_quantize",
     "latent_attention", "sparse_attention", "sparse_attention_backward", "sparse_decode",
     "index_scores", "top_k",
+]  # fmt: skip
+__all__ += [
+    "engram_conv", "engram_conv_backward", "engram_decode", "engram_gate", "engram_gate_backward",
+    "hc_split_sinkhorn", "hc_split_sinkhorn_backward", "mhc_post", "mhc_post_backward", "mhc_pre",
+    "mhc_pre_backward",
 ]  # fmt: skip

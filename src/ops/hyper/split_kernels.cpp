@@ -1,0 +1,259 @@
+#include "ops/hyper/split_kernels.h"
+
+#include "ops/parameters.h"
+#include "tilewright/math.h"
+
+namespace tilewright::ops {
+namespace {
+
+enum Axis : uint8_t { kRows, kColumns };
+
+/// C x C variables of one token.
+class Square {
+ public:
+  Square(const std::string& name, int size, const std::function<Expr(int place)>& initial)
+      : size_(size) {
+    for (int place = 0; place < size * size; ++place)
+      elements_.push_back(var(name, f32, initial(place)));
+  }
+
+  int size() const { return size_; }
+  const Element& operator[](int place) const { return elements_[place]; }
+  /// Element `k` of a row or a column.
+  const Element& at(Axis axis, int line, int k) const {
+    return elements_[axis == kRows ? line * size_ + k : k * size_ + line];
+  }
+  Expr sum(Axis axis, int line) const {
+    Expr total = at(axis, line, 0);
+    for (int k = 1; k < size_; ++k) total = total + at(axis, line, k);
+    return total;
+  }
+  Expr dot(const Square& other, Axis axis, int line) const {
+    Expr total = at(axis, line, 0) * other.at(axis, line, 0);
+    for (int k = 1; k < size_; ++k) total = total + at(axis, line, k) * other.at(axis, line, k);
+    return let("dot", total);
+  }
+  void multiply(Axis axis, int line, const Expr& by) const {
+    const Expr factor = let("factor", by);
+    for (int k = 0; k < size_; ++k) at(axis, line, k) *= factor;
+  }
+
+ private:
+  int size_;
+  std::vector<Element> elements_;
+};
+
+/// The split of one token.
+class TokenSplit {
+ public:
+  /// Is told each divisor, with its number.
+  using Note = std::function<void(const Expr& number, const Expr& divisor)>;
+
+  TokenSplit(const Mixes& mixes, const SplitParameters& p, const std::function<Expr(int)>& mix)
+      : streams_(mixes.streams), p_(p) {
+    for (int n = 0; n < mixes.count(); ++n)
+      logits_.push_back(let("logit", fma(mix(n), p.scale(mixes.part_of(n)), p.base(n))));
+  }
+
+  const Expr& logit(int n) const { return logits_[n]; }
+
+  Square softmax() const {
+    const Square y("y", streams_, [&](int place) { return logit(2 * streams_ + place); });
+    for (int i = 0; i < streams_; ++i) {
+      Expr largest = y.at(kRows, i, 0);
+      for (int j = 1; j < streams_; ++j) largest = max(largest, y.at(kRows, i, j));
+      largest = let("largest", largest);
+      for (int j = 0; j < streams_; ++j) y.at(kRows, i, j) = exp(y.at(kRows, i, j) - largest);
+      y.multiply(kRows, i, fast_rcp(y.sum(kRows, i)));
+    }
+    return y;
+  }
+
+  Square comb(const Note& note = {}) const {
+    const Square y = softmax();
+    for (int place = 0; place < streams_ * streams_; ++place) y[place] += p_.eps;
+    const auto divide = [&](Axis axis, const Expr& step) {
+      for (int line = 0; line < streams_; ++line) {
+        const Expr divisor = let("divisor", y.sum(axis, line) + p_.eps);
+        if (note) note(step * streams_ + line, divisor);
+        y.multiply(axis, line, fast_rcp(divisor));
+      }
+    };
+    divide(kColumns, 0);
+    for (const Expr& round : serial(p_.iterations - 1)) {
+      divide(kRows, 2 * round + 1);
+      divide(kColumns, 2 * round + 2);
+    }
+    return y;
+  }
+
+  /// Turns the gradient of `comb` into that of its logits. Only the divisors are kept on the way
+  /// forward: multiplying by them gives each earlier matrix again.
+  void differentiate_comb(const Square& g, const Tensor& divisors, const Expr& token) const {
+    const Square y =
+        comb([&](const Expr& number, const Expr& divisor) { divisors(token, number) = divisor; });
+    const auto undo = [&](Axis axis, const Expr& step) {
+      for (int line = 0; line < streams_; ++line) {
+        const Expr divisor = let("divisor", divisors(token, step * streams_ + line));
+        const Expr along = g.dot(y, axis, line);
+        for (int k = 0; k < streams_; ++k) g.at(axis, line, k) -= along;
+        g.multiply(axis, line, fast_rcp(divisor));
+        y.multiply(axis, line, divisor);
+      }
+    };
+    for (const Expr& undone : serial(p_.iterations - 1)) {
+      undo(kColumns, 2 * (p_.iterations - undone) - 2);
+      undo(kRows, 2 * (p_.iterations - undone) - 3);
+    }
+    undo(kColumns, 0);
+    const Square first = softmax();
+    for (int i = 0; i < streams_; ++i) {
+      const Expr along = g.dot(first, kRows, i);
+      for (int j = 0; j < streams_; ++j)
+        g.at(kRows, i, j) = first.at(kRows, i, j) * (g.at(kRows, i, j) - along);
+    }
+  }
+
+ private:
+  int streams_;
+  const SplitParameters& p_;
+  std::vector<Expr> logits_;
+};
+
+/// Tokens x sums, from the parts in order.
+Tile add_parts(const Tensor& parts, const Expr& top, int tokens, int sums) {
+  constexpr int kAtOnce = 16;
+  const Tile totals = shared("totals", f32, {tokens, sums});
+  for (auto [i, n] : parallel(tokens, sums)) {
+    const Element total = var("total", f32);
+    for (const Expr& first : serial(0, parts.shape()[0], kAtOnce)) {
+      for (const Expr& part : unrolled(kAtOnce)) total += parts(first + part, top + i, n);
+    }
+    totals(i, n) = total;
+  }
+  return totals;
+}
+
+}  // namespace
+
+SplitParameters::SplitParameters(KernelBuilder& kernel, const Mixes& mixes)
+    : scale(kernel.input("scale", f32, {mixes.parts()})),
+      base(kernel.input("base", f32, {mixes.count()})),
+      iterations(kernel.scalar("iterations", i32)),
+      eps(kernel.scalar("eps", f32)),
+      post_factor(kernel.scalar("post_factor", f32)) {}
+
+Expr SplitParameters::pre(const Expr& stream, const Expr& mix) const {
+  return sigmoid(fma(mix, scale(0), base(stream))) + eps;
+}
+
+Expr norm_factor(const Expr& squares, const Expr& columns, const Expr& eps) {
+  return rsqrt(squares / cast(f32, columns) + eps);
+}
+
+Kernel SplitRecipe::build() const {
+  const int count = mixes.streams;
+  KernelBuilder kernel(adds_sums ? "mhc_split_sums" : "hc_split_sinkhorn");
+  const SplitParameters p(kernel, mixes);
+  const Expr tokens = kernel.dynamic("tokens");
+  const Tensor all_mixes = kernel.input("mixes", f32, {tokens, mixes.count()});
+  const Tensor pre = kernel.input("pre", f32, {tokens, count});
+  const Tensor post = kernel.input("post", f32, {tokens, count});
+  const Tensor comb = kernel.input("comb", f32, {tokens, count * count});
+
+  const auto split = [&](const Expr& token, const std::function<Expr(int)>& mix) {
+    const TokenSplit own(mixes, p, mix);
+    for (int i = 0; i < count; ++i) pre(token, i) = p.pre(i, mix(i));
+    if (mixes.is_last_step) return;
+    for (int i = 0; i < count; ++i) post(token, i) = p.post_factor * sigmoid(own.logit(count + i));
+    const Square y = own.comb();
+    for (int place = 0; place < count * count; ++place) comb(token, place) = y[place];
+  };
+  if (!adds_sums) {
+    constexpr int kTokens = 32;
+    launch_dependent(ceil_div(tokens, kTokens), kTokens, [&](const Expr& block) {
+      for (const Expr& i : parallel(kTokens)) {
+        const Expr token = block * kTokens + i;
+        for (Taken _ : when(token < tokens))
+          split(token, [&](int n) { return all_mixes(token, n); });
+      }
+    });
+    return kernel.finish();
+  }
+
+  // Few tokens to a block, so that the loads of all their sums are in flight together.
+  constexpr int kTokens = 8;
+  const int sums = mixes.count() + 1;
+  const Tensor parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, sums});
+  const Expr columns = kernel.scalar("columns", i32);
+  const Expr norm_eps = kernel.scalar("norm_eps", f32);
+  launch_dependent(ceil_div(tokens, kTokens), 256, [&](const Expr& block) {
+    const Tile totals = add_parts(parts, block * kTokens, kTokens, sums);
+    for (const Expr& i : parallel(kTokens)) {
+      const Expr token = block * kTokens + i;
+      for (Taken _ : when(token < tokens)) {
+        const Expr factor = let("norm_factor", norm_factor(totals(i, 0), columns, norm_eps));
+        const auto mix = [&](int n) { return totals(i, 1 + n) * factor; };
+        for (int n = 0; n < mixes.count(); ++n) all_mixes(token, n) = mix(n);
+        split(token, mix);
+      }
+    }
+  });
+  return kernel.finish();
+}
+
+Kernel SplitBackwardRecipe::build() const {
+  const int count = mixes.streams;
+  KernelBuilder kernel("hc_split_sinkhorn_backward");
+  const SplitParameters p(kernel, mixes);
+  const Expr tokens = kernel.dynamic("tokens");
+  const Expr blocks = ceil_div(tokens, kTokens);
+  const Tensor all_mixes = kernel.input("mixes", f32, {tokens, mixes.count()});
+  const Tensor d_pre = kernel.input("d_pre", f32, {tokens, count});
+  const Tensor d_post = kernel.input("d_post", f32, {tokens, count});
+  const Tensor d_comb = kernel.input("d_comb", f32, {tokens, count * count});
+  const Tensor divisors = kernel.input("divisors", f32, {tokens, kernel.dynamic("divisions")});
+  const Tensor d_mixes = kernel.input("d_mixes", f32, {tokens, mixes.count()});
+  const Tensor d_scale = kernel.input("d_scale", f32, {blocks, mixes.parts()});
+  const Tensor d_base = kernel.input("d_base", f32, {blocks, mixes.count()});
+
+  const auto gradients_of_logits = [&](const Expr& token) {
+    const TokenSplit own(mixes, p, [&](int n) { return all_mixes(token, n); });
+    const auto slope = [&](int n) { return sigmoid(own.logit(n)) * sigmoid(-own.logit(n)); };
+    std::vector<Expr> dz(mixes.count(), 0.0);
+    for (int i = 0; i < count; ++i) {
+      if (has_pre) dz[i] = let("dz", d_pre(token, i) * slope(i));
+      if (has_post) dz[count + i] = let("dz", p.post_factor * d_post(token, i) * slope(count + i));
+    }
+    if (!has_comb) return dz;
+    const Square g("g", count, [&](int place) { return d_comb(token, place); });
+    own.differentiate_comb(g, divisors, token);
+    for (int place = 0; place < count * count; ++place) dz[2 * count + place] = g[place];
+    return dz;
+  };
+  launch_dependent(blocks, kTokens, [&](const Expr& block) {
+    const Tile to_scale = shared("to_scale", f32, {kTokens, mixes.parts()});
+    const Tile to_base = shared("to_base", f32, {kTokens, mixes.count()});
+    clear(to_scale);
+    clear(to_base);
+    for (const Expr& i : parallel(kTokens)) {
+      const Expr token = block * kTokens + i;
+      for (Taken _ : when(token < tokens)) {
+        const std::vector<Expr> dz = gradients_of_logits(token);
+        for (int n = 0; n < mixes.count(); ++n) {
+          d_mixes(token, n) = dz[n] * p.scale(mixes.part_of(n));
+          to_scale(i, mixes.part_of(n)) += dz[n] * all_mixes(token, n);
+          to_base(i, n) = dz[n];
+        }
+      }
+    }
+    for (const auto& [terms, sums] : {std::pair(to_scale, d_scale), std::pair(to_base, d_base)}) {
+      const Tile total = fragment("total", f32, {sums.shape()[1]});
+      reduce_sum(terms, total, {.axis = 0});
+      copy(total, sums.at(block, 0));
+    }
+  });
+  return kernel.finish();
+}
+
+}  // namespace tilewright::ops
