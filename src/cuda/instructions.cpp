@@ -257,8 +257,10 @@ class CallPrinter {
     const int unit = std::min(8 * bytes, 32);
     const std::string type = bytes <= 4 ? format("u{}", unit) : format("uint{}", bytes / 4);
     const bool loads = args_[1]->buffer->in_memory();
-    const std::string memory =
-        format("*({}{}*){}", loads ? "const " : "", type, values_.pointer(args_[loads ? 1 : 0]));
+    std::string pointer = values_.pointer(args_[loads ? 1 : 0]);
+    if (bytes > 4 && args_[0]->buffer->scope == Scope::Global)
+      pointer = format("{}({})", prelude_.use("opaque"), pointer);
+    const std::string memory = format("*({}{}*){}", loads ? "const " : "", type, pointer);
     if (bytes <= 4)
       return loads ? values_.set_bits(args_[0], unit, 0, memory)
                    : format("{} = {}", memory, values_.get_bits(args_[1], unit, 0));

@@ -23,6 +23,12 @@ constexpr auto kDefinitions = std::to_array<Definition>({
     {"floor_mod", R"(template <class T> DEVICE T floor_mod(T a, T b) {
   return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
 })"},
+    // NVVM stores a vector word by word if it derives other addresses from that one.
+    {"opaque", R"(template <class T> DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+})"},
     {"get", R"(template <int BITS> DEVICE u32 get(const u32* words, int i) {
   return words[u32(i) / (32 / BITS)] >> u32(i) % (32 / BITS) * BITS & ((1u << BITS) - 1);
 })"},

@@ -1,5 +1,10 @@
 """Programs whose right result, or whose speed, rests on one choice of the compiler."""
 
+import importlib.util
+import re
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -183,3 +188,20 @@ def test_recomputed_addresses_are_the_same(target):
             Y[row, T.get_thread_binding()] += X[row, 1, T.get_thread_binding()]
 
     assert_equal(result, x.sum(1))
+def test_vectors_at_fixed_distances_are_each_stored_whole(tmp_path):
+    triton = importlib.util.find_spec("triton") or pytest.skip("needs Triton's nvdisasm")
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((rows, 7168), T.bfloat16), Y: T.Tensor((rows, 4, 7168), T.bfloat16)):
+        with T.Kernel(rows * 7, threads=128) as block:
+            piece = T.alloc_fragment(1024, T.bfloat16)
+            T.copy(X[block // 7, block % 7 * 1024], piece)
+            for stream in T.unroll(4):
+                T.copy(piece, Y[block // 7, stream, block % 7 * 1024])
+
+    cubin = tmp_path / "kernel.cubin"
+    cubin.write_bytes(tilewright.compile(kernel, target="cuda:sm_90a").report.cubin)
+    nvdisasm = Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
+    sass = subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"STG\S*", sass) == ["STG.E.128"] * 4
