@@ -47,7 +47,35 @@ TEST_P(Checks, EachOperatorAgreesWithItsReferenceEverywhere) {
       R"("q": "bf16[2,12,4,32]", "k": "bf16[2,10,2,32]", "v": "bf16[2,10,2,16]")";
   const std::string sparse = R"("q": "bf16[2,5,4,40]", "kv": "bf16[2,9,2,40]", "causal": true,
                                 "indices": "int32[2,5,2,20] below 10", "sinks": "fp32[4]")";
+  const std::string split = R"("scale": "fp32[3] scales", "base": "fp32[24]", "iterations": 7, )";
+  const std::string mixes = R"("mixes": "fp32[2,3,24]")";
+  const std::string shares = R"(, "d_pre": "fp32[2,3,4]", "d_comb": "fp32[2,3,4,4]")";
+  const std::string pre = split + R"("x": "bf16[2,3,4,40]", "weight": "fp32[24,160]")";
+  const std::string post =
+      R"("f": "fp16[5,40]", "x": "fp16[5,3,40]", "post": "fp32[5,3]", "comb": "fp32[5,3,3]")";
+  const std::string gate = R"("x": "bf16[5,4,40]", "k": "bf16[5,4,40]", "v": "bf16[5,40]",
+                              "x_weight": "bf16[4,40]", "k_weight": "fp32[4,40]")";
+  const std::string taps = R"("gate_weight": "fp16[40]", "value_weight": "fp32[40]",
+                              "taps": "fp16[4,40]", "dilation": 2, )";
+  const std::string conv =
+      taps + R"("x": "fp16[2,9,40]", "k": "fp16[2,9,40]", "v": "fp16[2,9,40]")";
   const std::vector<std::pair<std::string, std::string>> calls{
+      {"hc_split_sinkhorn", split + mixes},
+      {"hc_split_sinkhorn_backward", split + mixes + shares + R"(, "d_post": "fp32[2,3,4]")"},
+      {"mhc_pre", pre},
+      {"mhc_pre", R"("x": "fp16[5,2,40]", "weight": "fp32[2,80]", "scale": "fp32[1] scales",
+                     "base": "fp32[2]")"},
+      {"mhc_pre_backward",
+       pre + shares + R"(, "dy": "bf16[2,3,40]", "d_mixes": "fp32[2,3,24]", )" + mixes},
+      {"mhc_post", post},
+      {"mhc_post_backward", post + R"(, "d_out": "fp16[5,3,40]")"},
+      {"engram_gate", gate},
+      {"engram_gate_backward", gate + R"(, "dy": "bf16[5,4,40]")"},
+      {"engram_conv", conv},
+      {"engram_conv_backward", conv + R"(, "dy": "fp16[2,9,40]")"},
+      {"engram_decode",
+       taps + R"("x": "fp16[2,40]", "embedding": "fp16[2,24]", "state": "fp16[2,7,40]",
+                                  "k_projection": "fp16[24,40]", "v_projection": "fp16[24,40]")"},
       {"quantize", R"("x": "bf16[64,640]", "format": "e4m3", "scale": "fp32")"},
       {"quantize", R"("x": "fp32[5,100]", "format": "e2m1")"},
       {"quantize_in_place", R"("x": "fp16[5,100]", "format": "int8")"},

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import references as ref
+from tilewright import ops
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -58,9 +59,8 @@ def mhc_post(f, x, post, comb):
 
 
 def score(x, k, x_weight, k_weight, eps):
-    return (ref.norm(x, x_weight, eps=eps) * ref.norm(k, k_weight, eps=eps)).sum(
-        -1, keepdim=True
-    ) / x.shape[-1] ** 0.5
+    terms = ref.norm(x, x_weight, eps=eps) * ref.norm(k, k_weight, eps=eps)
+    return terms.sum(-1, keepdim=True) / x.shape[-1] ** 0.5
 
 
 def engram_gate(x, k, v, x_weight, k_weight, eps=1e-20, floor=1e-6):
@@ -93,9 +93,14 @@ def as_tuple(results):
 
 
 def assert_near(actual, exact, bits):
-    """Each element is rounded from within 2^-bits of the largest in its row."""
+    """Each element is rounded from within 2^-bits of the largest in its row.
+
+    A whole row may be small because its factor is a sum that cancels, so none counts as less than
+    2^-8 of the largest.
+    """
     for own, wanted in zip(as_tuple(actual), as_tuple(exact), strict=True):
-        ref.assert_rounded(own, wanted, wanted.abs().amax(-1, keepdim=True) * 2.0**-bits)
+        sizes = wanted.abs().amax(-1, keepdim=True)
+        ref.assert_rounded(own, wanted, sizes.clamp(min=sizes.max() * 2**-8) * 2.0**-bits)
 
 
 def check_forward(operator, reference, inputs, bits, **options):
@@ -128,3 +133,13 @@ def check_compiled(layer, make_inputs):
             both = compiled(*leaves), layer(*leaves)
         assert torch.equal(*both)
         assert all(map(torch.equal, *[torch.autograd.grad(y, leaves, both[1]) for y in both]))
+
+
+def lengths_after_precompile(function, counts):
+    """Of `function` of each number of tokens, with only one rehearsed and compiling forbidden."""
+    assert ops.precompile(lambda: function(1)) == []
+    ops.forbid_compiling()
+    try:
+        return [len(function(count)) for count in counts]
+    finally:
+        ops.forbid_compiling(False)

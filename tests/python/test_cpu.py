@@ -359,5 +359,21 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         ],
         "top_k": lambda f: f(logits, 4, ends=slots[:, 0]),
     }
+    s, mixes, split = x.view(rows, 4, 96), logits[:, :24], (v[:3], v[:24])
+    y, mixing = s[:, 0], (logits[:, :4], logits[:, :16].view(rows, 4, 4))
+    gate, conv = (s, s, y, w[:4, :96], w[:4, :96]), (v[:96], v[:96], w[:4, :96])
+    calls |= {
+        "engram_conv": lambda f: f(s, s, s, *conv),
+        "engram_conv_backward": lambda f: f(s, s, s, s, *conv),
+        "engram_decode": lambda f: f(y, y, s, *[w[:96, :96].bfloat16()] * 2, *conv),
+        "engram_gate": lambda f: f(*gate),
+        "engram_gate_backward": lambda f: f(s, *gate),
+        "hc_split_sinkhorn": lambda f: f(mixes, *split),
+        "hc_split_sinkhorn_backward": lambda f: f(mixing[0], *mixing, mixes, *split),
+        "mhc_post": lambda f: f(y, s, *mixing),
+        "mhc_post_backward": lambda f: f(s, y, s, *mixing),
+        "mhc_pre": lambda f: f(s, w[:24], *split),
+        "mhc_pre_backward": lambda f: f(y, s, w[:24], *split, mixes),
+    }
     assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}
     assert ops.precompile(lambda: [call(getattr(ops, name)) for name, call in calls.items()]) == []

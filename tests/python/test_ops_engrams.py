@@ -18,7 +18,9 @@ def check_gate(inputs, **options):
     return y, check_backward(ops.engram_gate_backward, exact.engram_gate, inputs, dy, 14, **options)
 
 
-@pytest.mark.parametrize("shape", [(7, 4, 512), (16, 4, 4096)])
+@pytest.mark.parametrize(
+    "shape", [(7, 4, 512), pytest.param((16, 4, 4096), marks=pytest.mark.full)]
+)
 def test_gate_as_in_the_ascend_examples(target, shape):
     check_gate(exact.gate_inputs(*shape))
 
@@ -155,23 +157,16 @@ def test_no_tokens(target, operator, reference, make):
     assert all(map(torch.equal, gradients, map(torch.zeros_like, leaves)))
 
 
-def test_decode_in_a_graph_and_after_precompile(sim):
-    *tokens, k_projection, v_projection, gate_weight, value_weight, taps = decode_inputs(
-        70, 32, 64, 3
-    )
+def test_decode_after_precompile_and_in_a_graph(sim):
+    inputs = decode_inputs(70, 32, 64, 3)
 
-    def step(*own):
-        return ops.engram_decode(*own, k_projection, v_projection, gate_weight, value_weight, taps)
+    def step(n):
+        return ops.engram_decode(*[x[:n] for x in inputs[:3]], *inputs[3:])[1]
 
-    assert ops.precompile(lambda: step(*[x[:1] for x in tokens])) == []
+    assert exact.lengths_after_precompile(step, [0, 1, 9, 70]) == [0, 1, 9, 70]
     torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    ops.forbid_compiling()
-    try:
-        assert all(map(torch.equal, compiled(*tokens), step(*tokens)))
-        assert [len(step(*[x[:n] for x in tokens])[1]) for n in (0, 1, 9)] == [0, 1, 9]
-    finally:
-        ops.forbid_compiling(False)
+    compiled = torch.compile(ops.engram_decode, fullgraph=True, backend="aot_eager")
+    assert all(map(torch.equal, compiled(*inputs), ops.engram_decode(*inputs)))
 
 
 def test_bad_arguments(sim):

@@ -60,7 +60,7 @@ def check_pre(inputs, **options):
 def check_pre_backward(inputs, **options):
     results = check_pre(inputs, **options)
     dy, *others = given = like_each(results)
-    names = ["d_pre", "d_post", "d_comb"][: len(others) - 1] + ["d_mixes"]
+    names = ["d_pre", "d_post", "d_comb", "d_mixes"] if len(others) == 4 else ["d_pre", "d_mixes"]
     named = dict(zip(names, others, strict=True))
     gradients, again = (
         ops.mhc_pre_backward(dy, *inputs, results[-1], **named, **options) for _ in range(2)
@@ -84,7 +84,7 @@ def test_pre_of_the_last_step(target, shape, dtype):
 
 @pytest.mark.full
 def test_pre_backward_when_blocks_take_several_trips(target):
-    check_pre_backward(exact.pre_inputs(600, 4, 1024 + 8))
+    check_pre_backward(exact.pre_inputs(2200, 8, 8, is_last_step=True))
 
 
 @pytest.mark.parametrize(
@@ -182,17 +182,18 @@ def test_in_one_graph_for_any_number_of_tokens(sim):
 
 def test_after_precompile_no_number_of_tokens_compiles(target):
     x, *parameters = exact.pre_inputs(256, 1, 520)
-    assert ops.precompile(lambda: layer(x[:1], *parameters)) == []
-    ops.forbid_compiling()
-    try:
-        assert [len(layer(x[:tokens], *parameters)) for tokens in (0, 1, 65, 256)] == [
-            0,
-            1,
-            65,
-            256,
-        ]
-    finally:
-        ops.forbid_compiling(False)
+    counts = [0, 1, 65, 256]
+    assert exact.lengths_after_precompile(lambda n: layer(x[:n], *parameters), counts) == counts
+
+
+def test_after_precompile_no_number_of_tokens_compiles_for_gradients(sim):
+    x, *parameters = exact.pre_inputs(40, 1, 24)
+    mixes = torch.randn(40, 3)
+
+    def backward(n):
+        return ops.mhc_pre_backward(x[:n, 0], x[:n], *parameters, mixes[:n])[0]
+
+    assert exact.lengths_after_precompile(backward, [0, 1, 40]) == [0, 1, 40]
 
 
 def test_bad_arguments(sim):

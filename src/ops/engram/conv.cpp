@@ -142,8 +142,9 @@ EngramConvGradients engram_conv_backward(const TensorView& dy, const TensorView&
   const int64_t stride = Sweep(conv.width).stride(tokens, call.machine());
   const Strided to_gate_weight = call.workspace(f32, stride, conv.width);
   const Strided to_value_weight = call.workspace(f32, stride, conv.width);
-  c.launch(ConvBackwardRecipe{conv}, {gradient, dc, as_matrix(d.x), as_matrix(d.k), as_matrix(d.v),
-                                      to_gate_weight, to_value_weight});
+  const Strided d_log_gate = c.workspace(1).flat();
+  c.launch(ValueGradientsRecipe{conv}, {gradient, dc, as_matrix(d.v), d_log_gate, to_value_weight});
+  c.launch(KeyGradientsRecipe{conv}, {d_log_gate, as_matrix(d.x), as_matrix(d.k), to_gate_weight});
   call.launch(SumRowsRecipe(), {to_gate_weight, as_matrix(d.gate_weight).flat()});
   call.launch(SumRowsRecipe(), {to_value_weight, as_matrix(d.value_weight).flat()});
   call.launch(SumRowsRecipe(), {to_taps, as_matrix(d.taps).flat()});

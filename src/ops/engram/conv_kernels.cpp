@@ -79,6 +79,22 @@ struct ConvTensors {
     }
   }
 
+  /// Declares a weight's partial gradients, and opens a grid that does `action` for all rows.
+  void sweep(
+      KernelBuilder& kernel,
+      const std::function<void(const Rows&, const Expr& top, const PartialSums&)>& action) const {
+    const Expr stride = kernel.dynamic("stride");
+    const Tensor to_weight = kernel.input("to_weight", f32, {stride, x.shape()[1]});
+    const Rows rows = Sweep(*x.shape()[1].as_int()).rows();
+    for (const Expr& block : grid({stride / rows.height()}, {.threads = rows.threads()})) {
+      const Expr first = block * rows.height();
+      const PartialSums d_weight(rows, to_weight, first);
+      for (const Expr& trip : serial(ceil_div(tokens - first, stride)))
+        action(rows, trip * stride + first, d_weight);
+      d_weight.write();
+    }
+  }
+
   int count;
   Expr tokens;
   Tensor x, k, v, gate_weight, value_weight, taps;
@@ -175,21 +191,14 @@ Kernel TapGradientsRecipe::build() const {
   return kernel.finish();
 }
 
-Kernel ConvBackwardRecipe::build() const {
-  KernelBuilder kernel("engram_conv_backward");
+Kernel ValueGradientsRecipe::build() const {
+  KernelBuilder kernel("engram_value_gradients");
   const ConvTensors t(kernel, conv);
-  const Expr stride = kernel.dynamic("stride");
   const Tensor dy = declare_rows(kernel, "dy", conv.hidden, t.tokens, conv.width);
   const Tensor dc = kernel.input("dc", f32, {t.tokens, conv.width});
-  const Tensor dx = kernel.input("dx", conv.hidden, dc.shape());
-  const Tensor dk = kernel.input("dk", conv.hidden, dc.shape());
   const Tensor dv = kernel.input("dv", conv.hidden, dc.shape());
-  const Tensor to_gate_weight = kernel.input("to_gate_weight", f32, {stride, conv.width});
-  const Tensor to_value_weight = kernel.input("to_value_weight", f32, {stride, conv.width});
-  const Rows rows = Sweep(conv.width).rows();
-
-  // Through the convolution, the norm and the gating. Gives the gradient of the log of each gate.
-  const auto to_values = [&](const Expr& top, const PartialSums& d_weight) {
+  const Tensor d_log_gate = kernel.input("d_log_gate", f32, {t.tokens});
+  t.sweep(kernel, [&](const Rows& rows, const Expr& top, const PartialSums& d_weight) {
     const auto factor = [&](const Expr& i, Factor which) { return t.factors(top + i, int{which}); };
     const Rows::Value v = ConvTensors::hold(rows, "v_held", t.v, top);
     const Rows::Value dn = rows.in_registers("dn", [&](const Expr& i, const Expr& j) {
@@ -203,9 +212,6 @@ Kernel ConvBackwardRecipe::build() const {
       return dn(i, j) * cast(f32, t.value_weight(j));
     };
     const Tile squares = mean_square(rows, "squares", v);
-    const Tile r = for_rows(rows, "r", [&](const Expr& i) {
-      return rsqrt(factor(i, kGate) * factor(i, kGate) * squares(i) + t.eps);
-    });
     const Tile along =
         rows.mean("along", [&](const Expr& i, const Expr& j) { return unit(i, j) * d_unit(i, j); });
     const Tile direct = rows.mean("direct", [&](const Expr& i, const Expr& j) {
@@ -219,33 +225,35 @@ Kernel ConvBackwardRecipe::build() const {
       }
     });
     // But for epsilon the norm would undo the gate, so the terms that cancel are left out.
-    return for_rows(rows, "d_log_gate", [&](const Expr& i) {
-      return (factor(i, kGate) * direct(i) + along(i) * (t.eps * r(i) * r(i))) *
-             static_cast<double>(conv.width);
-    });
-  };
-  for (const Expr& block : grid({stride / rows.height()}, {.threads = rows.threads()})) {
-    const Expr first = block * rows.height();
-    const PartialSums d_gate_weight(rows, to_gate_weight, first);
-    const PartialSums d_value_weight(rows, to_value_weight, first);
-    for (const Expr& trip : serial(ceil_div(t.tokens - first, stride))) {
-      const Expr top = trip * stride + first;
-      const Tile d_log_gate = to_values(top, d_value_weight);
-      const Match match = t.match(rows, top);
-      const Tile e = for_rows(rows, "d_sum", [&](const Expr& i) {
-        return match.d_sum(i, d_log_gate(i) * sigmoid(-match.score(i)));
-      });
-      rows.for_each([&](const Expr& i, const Expr& j) {
-        for (Taken _ : when(top + i < t.tokens)) {
-          dx(top + i, j) = match.dx(i, j, e(i));
-          dk(top + i, j) = match.dk(i, j, e(i));
-          d_gate_weight(i, j) += match.dw(i, j, 2 * e(i)) * cast(f32, t.gate_weight(j));
-        }
-      });
+    for (const Expr& i : parallel(rows.height())) {
+      const Expr gate = let("gate", factor(i, kGate));
+      const Expr remainder = t.eps / (gate * gate * squares(i) + t.eps);
+      d_log_gate(top + i) =
+          (gate * direct(i) + along(i) * remainder) * static_cast<double>(conv.width);
     }
-    d_gate_weight.write();
-    d_value_weight.write();
-  }
+  });
+  return kernel.finish();
+}
+
+Kernel KeyGradientsRecipe::build() const {
+  KernelBuilder kernel("engram_key_gradients");
+  const ConvTensors t(kernel, conv);
+  const Tensor d_log_gate = kernel.input("d_log_gate", f32, {t.tokens});
+  const Tensor dx = kernel.input("dx", conv.hidden, {t.tokens, conv.width});
+  const Tensor dk = kernel.input("dk", conv.hidden, dx.shape());
+  t.sweep(kernel, [&](const Rows& rows, const Expr& top, const PartialSums& d_weight) {
+    const Match match = t.match(rows, top);
+    const Tile e = for_rows(rows, "d_sum", [&](const Expr& i) {
+      return match.d_sum(i, d_log_gate(top + i) * sigmoid(-match.score(i)));
+    });
+    rows.for_each([&](const Expr& i, const Expr& j) {
+      for (Taken _ : when(top + i < t.tokens)) {
+        dx(top + i, j) = match.dx(i, j, e(i));
+        dk(top + i, j) = match.dk(i, j, e(i));
+        d_weight(i, j) += match.dw(i, j, 2 * e(i)) * cast(f32, t.gate_weight(j));
+      }
+    });
+  });
   return kernel.finish();
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "ops/engram/match.h"
+#include "ops/engram/sweep.h"
 
 namespace tilewright::ops {
 
@@ -60,13 +61,21 @@ struct TapGradientsRecipe {
   bool operator==(const TapGradientsRecipe&) const = default;
 };
 
-/// Then takes `dy`, that matrix, `dx`, `dk`, `dv`, and the partial gradients of both weights. Those
-/// have as many rows as the sweep's stride.
-struct ConvBackwardRecipe {
+/// Then takes `dy`, that matrix, `dv`, a vector for the gradient of the log of each gate, and the
+/// partial gradients of the values' weight. Those have as many rows as the sweep's stride.
+struct ValueGradientsRecipe {
   Convolution conv;
 
   Kernel build() const;
-  bool operator==(const ConvBackwardRecipe&) const = default;
+  bool operator==(const ValueGradientsRecipe&) const = default;
+};
+
+/// Then takes that vector, `dx`, `dk`, and the partial gradients of the gate's weight.
+struct KeyGradientsRecipe {
+  Convolution conv;
+
+  Kernel build() const;
+  bool operator==(const KeyGradientsRecipe&) const = default;
 };
 
 }  // namespace tilewright::ops

@@ -1,10 +1,10 @@
 // The engram gate. A block keeps to one stream, so that its weights stay in registers. The blocks
 // of a token's streams run side by side, and so share its value in the L2 cache.
 #include "ops/engram/match.h"
+#include "ops/engram/sweep.h"
 #include "ops/hyper/streams.h"
 #include "ops/norm/kernels.h"
 #include "ops/parameters.h"
-#include "support/check.h"
 
 namespace tilewright::ops {
 namespace {
@@ -33,10 +33,6 @@ struct GateTensors {
       return cast(f32, x_weight(stream, j)) * cast(f32, k_weight(stream, j));
     });
   }
-  Rows::Value values(const Rows& rows, const Expr& top) const {
-    return rows.in_shared("v_rows",
-                          [this, top](const Expr& i, const Expr& j) { return v(top + i, j); });
-  }
   /// A NaN stays one.
   Expr logit(const Expr& score) const {
     return select(abs(score) > 0, copysign(sqrt(max(abs(score), floor)), score), score);
@@ -47,41 +43,43 @@ struct GateTensors {
   Expr eps, floor;
 };
 
-Rows::Value load_stream(const Rows& rows, const std::string& name, const Tensor& from,
-                        const Expr& top, const Expr& stream) {
-  return rows.in_shared(name,
-                        [=](const Expr& i, const Expr& j) { return from(top + i, stream, j); });
+/// A dependent launch, in which a block starts at token `first` of its stream.
+void launch_streams(const Sweep& sweep, const Expr& stride, int streams,
+                    const std::function<void(const Expr& first, const Expr& stream)>& action) {
+  const int height = sweep.rows().height();
+  for (const Expr& block : grid({stride / height * streams}, sweep.options())) {
+    allow_next_launch();
+    wait_for_previous_launch();
+    action(block / streams * height, block % streams);
+  }
 }
 
 /// After `GateTensors`, takes the sweep's stride and `y`.
 struct GateRecipe {
   Gate gate;
+  int stages;
 
   Kernel build() const {
-    const int count = gate.streams.count;
     KernelBuilder kernel("engram_gate");
     const GateTensors t(kernel, gate);
     const Expr stride = kernel.scalar("stride", i32);
     const Tensor y = gate.streams.declare(kernel, "y", t.tokens);
-    const Rows rows = Sweep(gate.streams.width).rows();
-    for (const Expr& block : grid({stride / rows.height() * count}, {.threads = rows.threads()})) {
-      const Expr stream = block % count;
-      const Expr first = block / count * rows.height();
+    const Sweep sweep(gate.streams.width);
+    const Rows& rows = sweep.rows();
+    launch_streams(sweep, stride, gate.streams.count, [&](const Expr& first, const Expr& stream) {
       const Rows::Value w = t.weights(rows, stream);
-      for (const Expr& trip : pipelined(ceil_div(t.tokens - first, stride), {.stages = 3})) {
-        const Expr top = trip * stride + first;
-        const Rows::Value x = load_stream(rows, "x_rows", t.x, top, stream);
-        const Rows::Value k = load_stream(rows, "k_rows", t.k, top, stream);
-        const Rows::Value v = t.values(rows, top);
-        const Rows::Value held = rows.in_registers("x_held", x);
-        const Match match(rows, held, rows.in_registers("k_held", k), w, t.eps);
+      const auto gate_rows = [&](const Expr& top, const std::vector<Rows::Value>& loaded) {
+        const Rows::Value& x = loaded[0];
+        const Rows::Value& v = loaded[2];
+        const Match match(rows, x, loaded[1], w, t.eps);
         const Tile g =
             for_rows(rows, "gate", [&](const Expr& i) { return sigmoid(t.logit(match.score(i))); });
         rows.for_each([&](const Expr& i, const Expr& j) {
-          y(top + i, stream, j) = fma(g(i), v(i, j), held(i, j));
+          y(top + i, stream, j) = fma(g(i), v(i, j), x(i, j));
         });
-      }
-    }
+      };
+      sweep.run({t.x, t.k, t.v}, stream, first, stride, stages, gate_rows);
+    });
     return kernel.finish();
   }
   bool operator==(const GateRecipe&) const = default;
@@ -91,6 +89,7 @@ struct GateRecipe {
 /// gradients of both weights. Those have as many rows as the sweep's stride.
 struct GateBackwardRecipe {
   Gate gate;
+  int stages;
 
   Kernel build() const {
     const Streams& s = gate.streams;
@@ -103,20 +102,15 @@ struct GateBackwardRecipe {
     const Tensor gates = kernel.input("gates", f32, {t.tokens, s.count});
     const Tensor to_x_weight = kernel.input("to_x_weight", f32, {stride, s.columns()});
     const Tensor to_k_weight = kernel.input("to_k_weight", f32, {stride, s.columns()});
-    const Rows rows = Sweep(s.width).rows();
-    for (const Expr& block :
-         grid({stride / rows.height() * s.count}, {.threads = rows.threads()})) {
-      const Expr stream = block % s.count;
-      const Expr first = block / s.count * rows.height();
+    const Sweep sweep(s.width);
+    const Rows& rows = sweep.rows();
+    launch_streams(sweep, stride, s.count, [&](const Expr& first, const Expr& stream) {
       const Rows::Value w = t.weights(rows, stream);
       const PartialSums dw(rows, to_x_weight, first, stream * s.width);
-      for (const Expr& trip : pipelined(ceil_div(t.tokens - first, stride), {.stages = 2})) {
-        const Expr top = trip * stride + first;
-        const Rows::Value x = load_stream(rows, "x_rows", t.x, top, stream);
-        const Rows::Value k = load_stream(rows, "k_rows", t.k, top, stream);
-        const Rows::Value dy = load_stream(rows, "dy_rows", all_dy, top, stream);
-        const Rows::Value v = t.values(rows, top);
-        const Match match(rows, x, k, w, t.eps);
+      const auto differentiate = [&](const Expr& top, const std::vector<Rows::Value>& loaded) {
+        const Rows::Value& v = loaded[2];
+        const Rows::Value& dy = loaded[3];
+        const Match match(rows, loaded[0], loaded[1], w, t.eps);
         const Tile d_gate =
             rows.mean("d_gate", [&](const Expr& i, const Expr& j) { return dy(i, j) * v(i, j); });
         const Tile e = for_rows(rows, "d_sum", [&](const Expr& i) {
@@ -134,13 +128,14 @@ struct GateBackwardRecipe {
             dw(i, j) += match.dw(i, j, e(i));
           }
         });
-      }
+      };
+      sweep.run({t.x, t.k, t.v, all_dy}, stream, first, stride, stages, differentiate);
       rows.for_each([&](const Expr& i, const Expr& j) {
         const Expr sum = let("sum", dw(i, j));
         to_x_weight(first + i, stream * s.width + j) = sum * cast(f32, t.k_weight(stream, j));
         to_k_weight(first + i, stream * s.width + j) = sum * cast(f32, t.x_weight(stream, j));
       });
-    }
+    });
     return kernel.finish();
   }
   bool operator==(const GateBackwardRecipe&) const = default;
@@ -189,7 +184,7 @@ Array engram_gate(const TensorView& x, const TensorView& k, const TensorView& v,
   Array y = call.output(x.type, a.tokens.shape(a.own));
   if (a.tokens.count() == 0) return y;
   a.operands.insert(a.operands.end(), {a.stride(call.machine()), a.result(y)});
-  call.launch(GateRecipe{a.gate}, a.operands);
+  call.launch(GateRecipe{a.gate, Sweep(a.own[1]).stages(3, call.machine())}, a.operands);
   return y;
 }
 
@@ -217,7 +212,7 @@ EngramGateGradients engram_gate_backward(const TensorView& dy, const TensorView&
   const Strided to_k_weight = call.workspace(f32, to_x_weight.rows(), s.columns());
   a.operands.insert(a.operands.end(),
                     {gradient, a.result(d.x), a.result(d.k), gates, to_x_weight, to_k_weight});
-  call.launch(GateBackwardRecipe{a.gate}, a.operands);
+  call.launch(GateBackwardRecipe{a.gate, Sweep(s.width).stages(4, call.machine())}, a.operands);
   call.launch(CollapseRecipe{s}, {gradient, gates, a.tokens.rows(d.v)});
   call.launch(SumRowsRecipe(), {to_x_weight, as_matrix(d.x_weight).flat()});
   call.launch(SumRowsRecipe(), {to_k_weight, as_matrix(d.k_weight).flat()});

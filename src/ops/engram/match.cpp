@@ -1,17 +1,8 @@
 #include "ops/engram/match.h"
 
-#include <algorithm>
 #include <cmath>
 
-#include "support/integers.h"
-
 namespace tilewright::ops {
-
-int64_t Sweep::stride(int64_t count, const Machine& machine, int sharers) const {
-  constexpr int64_t kThreadsPerProcessor = 512;
-  const int64_t blocks = machine.processors * (kThreadsPerProcessor / rows_.threads()) / sharers;
-  return std::clamp<int64_t>(blocks, 1, pieces(count, rows_.height())) * rows_.height();
-}
 
 Match::Match(const Rows& rows, Rows::Value x, Rows::Value k, Rows::Value w, const Expr& eps)
     : root_of_width_(std::sqrt(static_cast<double>(rows.length()))),

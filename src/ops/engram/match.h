@@ -6,19 +6,6 @@
 
 namespace tilewright::ops {
 
-/// The blocks of a kernel that keeps weights or sums in registers stay, and take rows in turn.
-class Sweep {
- public:
-  explicit Sweep(int64_t width) : rows_(Rows::fitting(width, 16)) {}
-
-  const Rows& rows() const { return rows_; }
-  /// How many rows the blocks have between them, if `sharers` such sweeps share the device.
-  int64_t stride(int64_t count, const Machine& machine, int sharers = 1) const;
-
- private:
-  Rows rows_;
-};
-
 /// Of each of a block's rows, the score `sum(x k w) / sqrt(d)` with `x` and `k` normalised.
 class Match {
  public:

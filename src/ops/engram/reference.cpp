@@ -248,7 +248,7 @@ Reference conv_backward_reference(const KnownConv& conv, const Matrix& k, const 
                              over_tokens(conv.value_weight, to_value_weight),
                              over_tokens(conv.taps, to_taps)});
   reference.workspace_bytes =
-      e.factor_bytes() + conv.x.elements() * sizeof(float) +
+      2 * e.factor_bytes() + conv.x.elements() * sizeof(float) +
       partial_bytes(conv.x, conv.gate_weight) * static_cast<double>(2 + conv.taps.rows());
   return reference;
 }

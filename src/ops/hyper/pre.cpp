@@ -1,6 +1,4 @@
 // The step before a layer: it finds the coefficients of the streams, and the layer's input.
-#include <utility>
-
 #include "ops/hyper/pre_gradients.h"
 #include "ops/hyper/projection.h"
 #include "ops/norm/kernels.h"
@@ -58,11 +56,9 @@ struct Pre {
 
   void run_resident(const ResidentRecipe& recipe, const MhcInput& result) const {
     const Strided sums = room_for_sums(recipe.parts());
-    Strided streams_first = by_stream(x, streams);
-    std::swap(streams_first.shape[0], streams_first.shape[1]);
-    std::swap(streams_first.strides[0], streams_first.strides[1]);
+    const Strided words = by_stream(x.as(u32), {u32, streams.count, streams.width / 2});
     const int64_t clusters = recipe.clusters(tokens.count(), call.machine().processors);
-    call.launch(recipe, splitter.operands({streams_first, weight_by_stream(), eps, clusters, sums,
+    call.launch(recipe, splitter.operands({words, weight_by_stream(), eps, clusters, sums,
                                            tokens.rows(result.y)}));
     split(sums, result);
   }
@@ -78,12 +74,15 @@ struct Pre {
 
   void sum_gradients(const Strided& dy, const Strided& factors, const MhcPreGradients& d) const {
     const PreGradientsRecipe recipe{streams, mixes};
-    const int64_t groups = recipe.groups(tokens.count(), call.machine().processors);
-    const Strided dw = call.workspace(f32, groups, mixes.count() * streams.columns());
+    // A rehearsal's few tokens stand for enough to be divided.
+    const int64_t groups = recipe.groups(call.is_rehearsal() ? kLongestSide : tokens.count(),
+                                         call.machine().processors);
+    const Strided dw = groups == 1 ? as_matrix(d.weight)
+                                   : call.workspace(f32, groups, mixes.count() * streams.columns());
     call.launch(recipe, {by_stream(x, streams), dy, weight_by_stream(), factors,
                          by_stream(tokens.rows(d.x), streams),
                          reshaped(dw, {groups, mixes.count(), streams.count, streams.width})});
-    call.launch(SumRowsRecipe(), {dw, as_matrix(d.weight).flat()});
+    if (groups > 1) call.launch(SumRowsRecipe(), {dw, as_matrix(d.weight).flat()});
   }
 
   Call& call;
@@ -108,7 +107,7 @@ MhcInput mhc_pre(const TensorView& x, const MhcParameters& parameters,
   if (pre.tokens.count() == 0) return result;
 
   const ResidentRecipe resident{pre.streams, pre.mixes};
-  const bool is_resident = resident.suits(call.machine()) &&
+  const bool is_resident = resident.suits(call.machine(), pre.x) &&
                            (pre.tokens.count() >= kFewestResidentTokens || call.is_rehearsal());
   if (is_resident) pre.run_resident(resident, result);
   if (!is_resident || call.is_rehearsal()) pre.run_in_two_passes(result);

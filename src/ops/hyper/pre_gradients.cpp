@@ -105,37 +105,43 @@ Kernel PreGradientsRecipe::build() const {
   for (auto [block, group] : grid({across, groups}, {.threads = kThreads})) {
     const Expr stream = block % streams.count;
     const Expr left = block / streams.count * width;
-    std::vector<Tile> rows;
-    std::vector<Tile> sums;
-    for (int n = 0; n < count; ++n) {
-      rows.push_back(fragment("weight_row", f32, {width}));
-      sums.push_back(fragment("dw_row", f32, {width}));
-      copy(weight.at(n, stream, left), rows.back());
-      clear(sums.back());
+    const Slice columns{left, left + width};
+    const Tile rows = fragment("weight_rows", f32, {count, width});
+    const Tile sums = fragment("dw_rows", f32, {count, width});
+    for (const Tile& each : {rows, sums}) {
+      place_elements(each, [&](const std::vector<Expr>& at, const Expr& /*replica*/) {
+        return at[1] / (width / kThreads);
+      });
     }
+    copy(weight.at(all, stream, columns), rows);
+    clear(sums);
     const Tile x_tile = shared("x_tile", streams.type, {kTokensPerTrip, width});
     const Tile dy_tile = shared("dy_tile", streams.type, {kTokensPerTrip, width});
     const Tile by = shared("factor_tile", f32, {kTokensPerTrip, places.columns()});
     const Expr trips = ceil_div(ceil_div(tokens, kTokensPerTrip) - group, groups);
     for (const Expr& trip : pipelined(trips, {.stages = 2})) {
       const Expr top = (trip * groups + group) * kTokensPerTrip;
-      copy(x.at(Slice{top, top + kTokensPerTrip}, stream, Slice{left, left + width}), x_tile);
+      copy(x.at(Slice{top, top + kTokensPerTrip}, stream, columns), x_tile);
       copy(dy.at(top, left), dy_tile);
       copy(factors.at(top, 0), by);
       for (const Expr& i : serial(kTokensPerTrip)) {
+        const Tile value = fragment("value", f32, {width});
+        const Tile sum = fragment("sum", f32, {width});
         for (const Expr& j : parallel(width)) {
-          const Expr value = let("value", cast(f32, x_tile(i, j)));
-          Expr sum = value * by(i, places.of_x());
-          for (int n = 0; n < count; ++n) {
-            sum = fma(by(i, n), rows[n](j), sum);
-            sums[n](j) = fma(by(i, n), value, sums[n](j));
-          }
-          dx(top + i, stream, left + j) =
-              fma(cast(f32, dy_tile(i, j)), by(i, places.of_dy(stream)), sum);
+          value(j) = x_tile(i, j);
+          sum(j) = value(j) * by(i, places.of_x()) +
+                   cast(f32, dy_tile(i, j)) * by(i, places.of_dy(stream));
         }
+        for (const Expr& n : unrolled(count)) {
+          for (const Expr& j : parallel(width)) {
+            sum(j) += by(i, n) * rows(n, j);
+            sums(n, j) += by(i, n) * value(j);
+          }
+        }
+        copy(sum, dx.at(top + i, stream, left));
       }
     }
-    for (int n = 0; n < count; ++n) copy(sums[n], dw.at(group, n, stream, left));
+    copy(sums, dw.at(group, all, stream, columns));
   }
   return kernel.finish();
 }

@@ -38,6 +38,8 @@ Kernel ProjectionRecipe::build() const {
   const int64_t steps = pieces(streams.columns(), kDepth);
 
   for (auto [block, part] : grid({ceil_div(tokens, rows()), parts}, {.threads = 128})) {
+    allow_next_launch();
+    wait_for_previous_launch();
     const Expr top = block * rows();
     const Tile x_tile = shared("x_tile", is_on_host ? f32 : streams.type, {rows(), kDepth});
     const Tile w_tile = shared("w_tile", f32, {padded, kDepth});

@@ -28,13 +28,13 @@ struct ProjectionRecipe {
 };
 
 /// For many tokens on Hopper. It gives `y` too, and reads `x` only once. After `SplitParameters`,
-/// takes `x` as streams x tokens x width, the weight as mixes x streams x width, the norm's
+/// takes `x` by stream and in words of `u32`, the weight as mixes x streams x width, the norm's
 /// epsilon, the number of clusters, the sums and `y`.
 struct ResidentRecipe {
   Streams streams;
   Mixes mixes;
 
-  bool suits(const Machine& machine) const;
+  bool suits(const Machine& machine, const Strided& x) const;
   /// The blocks of a cluster.
   int parts() const;
   int64_t clusters(int64_t tokens, int processors) const;

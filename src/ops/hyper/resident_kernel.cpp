@@ -20,24 +20,24 @@ namespace {
 constexpr int kMmaSide = 8;
 constexpr int kTokens = 2 * kMmaSide;
 constexpr int kStages = 3;
-/// A lane has 16 bytes of a token's stream, and four lanes have a *strip*. The order within K is
-/// free, so those bytes serve as they are for two instructions.
+/// A *run* is the 16 bytes of a token's stream that a lane reads at once. The order within K is
+/// free, so they serve as they are for two instructions.
 constexpr int kRun = 8;
-constexpr int kStrip = 4 * kRun;
-constexpr int kStripsPerWarp = 2;
+constexpr int kRunWords = kRun / 2;
+/// Four lanes have a token in an `mma`, and each takes two runs.
+constexpr int kWarpRuns = 8;
 /// With four streams the weight takes 192 registers of each thread.
 constexpr int kMostWarps = 8;
 constexpr int kMostResidentStreams = 4;
 constexpr int kMostBlocks = 16;
 
-int64_t all_warps(const Streams& streams) { return pieces(streams.width, kStripsPerWarp * kStrip); }
+int64_t all_warps(const Streams& streams) { return pieces(streams.width, kWarpRuns * kRun); }
 
 struct Tensors {
   Tensors(KernelBuilder& kernel, const ResidentRecipe& r)
       : split(kernel, r.mixes),
         tokens(kernel.dynamic("tokens")),
-        x(kernel.input("x", bf16, {r.streams.count, tokens, r.streams.width},
-                       {r.streams.width, kernel.dynamic("x_stride", i64), 1})),
+        x(Streams{u32, r.streams.count, r.streams.width / 2}.declare(kernel, "x", tokens)),
         weight(kernel.input("weight", f32, {r.mixes.count(), r.streams.count, r.streams.width})),
         norm_eps(kernel.scalar("norm_eps", f32)),
         clusters(kernel.scalar("clusters", i32)),
@@ -63,74 +63,72 @@ class ResidentBlock {
         cluster_(block / blocks_),
         rank_(block % blocks_),
         warp_(thread_index() / kWarpSize),
-        group_(thread_index() % kWarpSize / 4),
-        quarter_(thread_index() % 4),
+        lane_(thread_index() % kWarpSize),
         trips_(let("trips", ceil_div(ceil_div(t_.tokens, kTokens) - cluster_, t_.clusters))),
-        tiles_(shared_by_hand("tiles", bf16,
-                              {kStages, warps * kStripsPerWarp, streams_.count, kTokens, kStrip})),
+        tiles_(shared_by_hand("tiles", u32,
+                              {kStages, streams_.count, kTokens, warps * kWarpRuns * kRunWords})),
         of_warps_(shared("of_warps", f32, {warps, 1 + bands_ * kMmaSide, kTokens})),
         inbox_(shared("inbox", f32, {2, blocks_, 1 + streams_.count, kTokens})),
-        pre_(shared("pre", f32, {streams_.count, kTokens})),
+        pre_(shared("pre", f32, {kTokens, streams_.count})),
         loaded_(barriers("loaded", kStages, kWarpSize)),
         delivered_(barriers("delivered", 2, 1)),
-        weights_(local("weights", u32, {kStripsPerWarp, streams_.count, bands_, 2, 4})) {}
+        weights_(local("weights", u32, {streams_.count, 2, bands_, 2, 4})) {}
 
   void run() const {
     sync_cluster();  // Every block's barriers must exist before the first sum is sent.
     allow_next_launch();
     wait_for_previous_launch();
-    for (const Expr& trip : serial(kStages - 1)) start_loading(trip);
-    load_weights();
+    // In turns: with all the weights in flight at once, no register would be left to convert them.
+    for (int trip = 0; trip < kStages; ++trip) {
+      start_loading(trip);
+      for (int i = trip; i < streams_.count; i += kStages) load_weights(i);
+    }
     for (const Expr& trip : serial(trips_)) {
       const Expr slot = let("slot", trip % kStages);
       wait(loaded_(slot), trip / kStages % 2);
       for (const Expr& first : serial(0, kTokens, kMmaSide)) multiply(slot, first);
       sync_threads();
-      start_loading(trip + kStages - 1);  // All have now left the tile before this one.
+      // All have now left the tile before this one.
+      for (Taken _ : when(trip > 0)) start_loading(trip + kStages - 1);
       send_sums(trip);
       receive_sums(trip);
       sync_threads();
-      for (const Expr& first : serial(0, kTokens, kMmaSide)) collapse(trip, slot, first);
+      collapse(trip, slot);
     }
     sync_cluster();
   }
 
  private:
   Expr top(const Expr& trip) const { return (trip * t_.clusters + cluster_) * kTokens; }
-  Expr left_of(const Expr& strip) const {
-    return (rank_ * warps_ * kStripsPerWarp + strip) * kStrip;
-  }
-  /// Where this lane's run starts in one of its warp's strips.
-  Expr column(int strip) const { return left_of(warp_ * kStripsPerWarp + strip) + quarter_ * kRun; }
+  /// Where one of this warp's runs starts.
+  Expr column(const Expr& run) const { return ((rank_ * warps_ + warp_) * kWarpRuns + run) * kRun; }
 
-  /// By the last warp, which has the fewest sums to exchange.
+  /// By the last warp, which has the fewest sums to exchange. As words, a block's columns of a
+  /// stream are few enough for one box of TMA.
   void start_loading(const Expr& trip) const {
     for (Taken _ : role({(warps_ - 1) * kWarpSize, kWarpSize})) {
       for (Taken _ : when(trip < trips_)) {
         const Expr slot = let("free_slot", trip % kStages);
-        for (const Expr& strip : serial(warps_ * kStripsPerWarp)) {
-          start_load(t_.x.at(0, top(trip), left_of(strip)), tiles_.at(slot, strip, all, all, all),
-                     loaded_(slot));
-        }
+        const Slice tokens{top(trip), top(trip) + kTokens};
+        const Slice words{rank_ * tiles_.shape()[3], (rank_ + 1) * tiles_.shape()[3]};
+        for (int i = 0; i < streams_.count; ++i)
+          start_load(t_.x.at(tokens, i, words), tiles_.at(slot, i, all, all), loaded_(slot));
         arrive(loaded_(slot));
       }
     }
   }
 
-  void load_weights() const {
-    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
-      for (int i = 0; i < streams_.count; ++i) {
-        for (int band = 0; band < bands_; ++band) {
-          const Tile run = local("weight_run", f32, {kRun});
-          for (const Expr& e : vectorized(kRun))
-            run(e) = t_.weight(band * kMmaSide + group_, i, column(strip) + e);
-          for (int pair = 0; pair < kRun / 2; ++pair) {
-            const Expr a = run(2 * pair);
-            const Expr b = run(2 * pair + 1);
-            weights_(strip, i, band, pair / 2, pair % 2 * 2) = as_word(a, b);
-            weights_(strip, i, band, pair / 2, pair % 2 * 2 + 1) =
-                as_word(low_part(a), low_part(b));
-          }
+  void load_weights(int i) const {
+    for (int run = 0; run < 2; ++run) {
+      for (int band = 0; band < bands_; ++band) {
+        const Tile whole = local("weight_run", f32, {kRun});
+        for (const Expr& e : vectorized(kRun))
+          whole(e) = t_.weight(band * kMmaSide + lane_ / 4, i, column(4 * run + lane_ % 4) + e);
+        for (int word = 0; word < kRunWords; ++word) {
+          const Expr a = whole(2 * word);
+          const Expr b = whole(2 * word + 1);
+          weights_(i, run, band, word / 2, word % 2 * 2) = as_word(a, b);
+          weights_(i, run, band, word / 2, word % 2 * 2 + 1) = as_word(low_part(a), low_part(b));
         }
       }
     }
@@ -143,15 +141,25 @@ class ResidentBlock {
     return reinterpret(f32, e % 2 == 0 ? words(e / 2) << 16 : words(e / 2) >> 16 << 16);
   }
 
-  Tile read_run(const Expr& slot, int strip, int stream, const Expr& token) const {
-    const Tile all_words =
-        tiles_.view(u32, {kStages, warps_ * kStripsPerWarp, streams_.count, kTokens, kStrip / 2});
-    const Tile words = local("words", u32, {kRun / 2});
-    for (const Expr& e : vectorized(kRun / 2)) {
-      words(e) =
-          all_words(slot, warp_ * kStripsPerWarp + strip, stream, token, quarter_ * kRun / 2 + e);
-    }
+  Tile read_run(const Expr& slot, int stream, const Expr& token, const Expr& run) const {
+    Tile words = local("words", u32, {kRunWords});
+    for (const Expr& e : vectorized(kRunWords))
+      words(e) = tiles_(slot, stream, token, (warp_ * kWarpRuns + run) * kRunWords + e);
     return words;
+  }
+
+  /// This lane's two runs of B. Odd tokens read them in the other order, so that neighbours do not
+  /// meet in the same banks.
+  std::array<Tile, 2> read_operands(const Expr& slot, int stream, const Expr& first) const {
+    const Expr odd = lane_ / 4 % 2;
+    const Tile early = read_run(slot, stream, first + lane_ / 4, 4 * odd + lane_ % 4);
+    const Tile late = read_run(slot, stream, first + lane_ / 4, 4 - 4 * odd + lane_ % 4);
+    std::array runs{local("run", u32, {kRunWords}), local("run", u32, {kRunWords})};
+    for (int e = 0; e < kRunWords; ++e) {
+      runs[0](e) = select(odd == 1, late(e), early(e));
+      runs[1](e) = select(odd == 1, early(e), late(e));
+    }
+    return runs;
   }
 
   /// This warp's part of the sums of 8 tokens.
@@ -160,43 +168,49 @@ class ResidentBlock {
     const Tile squares = local("squares", f32, {2});
     clear(products);
     clear(squares);
-    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
-      for (int i = 0; i < streams_.count; ++i) {
-        const Tile words = read_run(slot, strip, i, first + group_);
+    for (int i = 0; i < streams_.count; ++i) {
+      for (int run = 0; const Tile& words : read_operands(slot, i, first)) {
         for (int half = 0; half < 2; ++half) {
           for (int band = 0; band < bands_; ++band)
-            mma(products(band, 0), weights_(strip, i, band, half, 0), words(2 * half), bf16);
+            mma(products(band, 0), weights_(i, run, band, half, 0), words(2 * half), bf16);
         }
         for (int e = 0; e < kRun; ++e)
           squares(e % 2) = fma(widen(words, e), widen(words, e), squares(e % 2));
+        ++run;
       }
     }
     for (int band = 0; band < bands_; ++band) {
       for (int e = 0; e < 2; ++e) {
-        of_warps_(warp_, 1 + band * kMmaSide + group_, first + 2 * quarter_ + e) =
+        of_warps_(warp_, 1 + band * kMmaSide + lane_ / 4, first + lane_ % 4 * 2 + e) =
             products(band, e) + products(band, 2 + e);
       }
     }
     const Element total = var("total", f32, squares(0) + squares(1));
     for (const int distance : {1, 2}) total += shuffle_xor(total, distance);
-    for (Taken _ : when(quarter_ == 0)) of_warps_(warp_, 0, first + group_) = total;
+    for (Taken _ : when(lane_ % 4 == 0)) of_warps_(warp_, 0, first + lane_ / 4) = total;
   }
 
   /// All go to memory, for the split. Those that `pre` needs also go to every block. Two inboxes
   /// are enough, since a block sends only after it has heard from all about the tile before.
   void send_sums(const Expr& trip) const {
-    for (auto [n, pair] : parallel(sums_, kTokens / 2)) {
-      const auto total = [&, n = n](const Expr& token) {
-        Expr sum = of_warps_(0, n, token);
-        for (int warp = 1; warp < warps_; ++warp) sum = sum + of_warps_(warp, n, token);
-        return let("sum", sum);
-      };
-      const std::vector<Expr> two{total(2 * pair), total(2 * pair + 1)};
-      for (Taken _ : when(n <= streams_.count)) {
-        for (const Expr& to : unrolled(blocks_))
-          send_to_block(inbox_(trip % 2, rank_, n, 2 * pair), to, pack(two), delivered_(trip % 2));
+    const int each = sums_ * kTokens / 2 <= warps_ * kWarpSize ? 2 : 4;  // One round for all.
+    for (auto [n, group] : parallel(sums_, kTokens / each)) {
+      const Expr first = group * each;
+      std::vector<Expr> totals;
+      for (int e = 0; e < each; ++e) {
+        Expr sum = of_warps_(0, n, first + e);
+        for (int warp = 1; warp < warps_; ++warp) sum = sum + of_warps_(warp, n, first + e);
+        totals.push_back(let("sum", sum));
       }
-      for (int e = 0; e < 2; ++e) t_.sums(rank_, top(trip) + 2 * pair + e, n) = two[e];
+      for (Taken _ : when(n <= streams_.count)) {
+        for (const Expr& to : unrolled(blocks_)) {
+          for (int e = 0; e < each; e += 2) {
+            send_to_block(inbox_(trip % 2, rank_, n, first + e), to,
+                          pack({totals[e], totals[e + 1]}), delivered_(trip % 2));
+          }
+        }
+      }
+      for (int e = 0; e < each; ++e) t_.sums(rank_, top(trip) + first + e, n) = totals[e];
     }
   }
 
@@ -211,24 +225,24 @@ class ResidentBlock {
         for (int from = 1; from < blocks_; ++from) sum = sum + inbox_(trip % 2, from, n, token);
         return sum;
       };
-      pre_(i, token) =
+      pre_(token, i) =
           t_.split.pre(i, total(1 + i) * norm_factor(total(0), streams_.columns(), t_.norm_eps));
     }
   }
 
-  /// This warp's columns of `y`, for 8 tokens.
-  void collapse(const Expr& trip, const Expr& slot, const Expr& first) const {
-    const Expr token = first + group_;
-    std::vector<Expr> factors;
-    for (int i = 0; i < streams_.count; ++i) factors.push_back(let("factor", pre_(i, token)));
-    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
+  /// This warp's columns of `y`. Eight lanes store a whole line.
+  void collapse(const Expr& trip, const Expr& slot) const {
+    const Expr run = lane_ % kWarpRuns;
+    for (const Expr& first : serial(0, kTokens, kWarpSize / kWarpRuns)) {
+      const Expr token = first + lane_ / kWarpRuns;
       const Tile mix = local("mix", f32, {kRun});
       for (int i = 0; i < streams_.count; ++i) {
-        const Tile words = read_run(slot, strip, i, token);
+        const Tile words = read_run(slot, i, token, run);
+        const Expr factor = let("factor", pre_(token, i));
         for (int e = 0; e < kRun; ++e)
-          mix(e) = i == 0 ? widen(words, e) * factors[i] : fma(widen(words, e), factors[i], mix(e));
+          mix(e) = i == 0 ? widen(words, e) * factor : fma(widen(words, e), factor, mix(e));
       }
-      for (const Expr& e : vectorized(kRun)) t_.y(top(trip) + token, column(strip) + e) = mix(e);
+      for (const Expr& e : vectorized(kRun)) t_.y(top(trip) + token, column(run) + e) = mix(e);
     }
   }
 
@@ -237,22 +251,21 @@ class ResidentBlock {
   int sums_;   ///< Of one token.
   int bands_;  ///< Of 8 mixes.
   int blocks_, warps_;
-  Expr cluster_, rank_, warp_;
-  Expr group_, quarter_;  ///< Which four lanes this is among, and which of those it is.
-  Expr trips_;
+  Expr cluster_, rank_, warp_, lane_, trips_;
   Tile tiles_, of_warps_, inbox_, pre_, loaded_, delivered_;
-  Tile weights_;  ///< By strip, stream, band and instruction: its four registers of A.
+  Tile weights_;  ///< By stream, run, band and instruction: its four registers of A.
 };
 
 }  // namespace
 
-bool ResidentRecipe::suits(const Machine& machine) const {
+bool ResidentRecipe::suits(const Machine& machine, const Strided& x) const {
   // A part of an H100, or a smaller one, may have no 16 multiprocessors that can form a cluster.
   constexpr int kWholeProcessors = 132;
   const int most_blocks = machine.processors >= kWholeProcessors ? kMostBlocks : kMostBlocks / 2;
   return machine.target.kind != Target::Host && machine.target.gpu.is_hopper() &&
          streams.type == bf16 && streams.count <= kMostResidentStreams &&
-         streams.width % kRun == 0 && all_warps(streams) > kMostWarps &&
+         streams.width % kRun == 0 && x.strides[0] % kRun == 0 &&
+         reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && all_warps(streams) > kMostWarps &&
          all_warps(streams) <= most_blocks * kMostWarps;
 }
 

@@ -22,9 +22,11 @@ struct Mixes {
 struct SplitParameters {
   SplitParameters(KernelBuilder& kernel, const Mixes& mixes);
 
-  /// Of a mix of the first part.
-  Expr pre(const Expr& stream, const Expr& mix) const;
+  // Each from a token's mix number `n`.
+  Expr logit(const Expr& n, const Expr& mix) const;
+  Expr pre(const Expr& n, const Expr& mix) const;
 
+  int streams;
   Tensor scale, base;
   Expr iterations, eps, post_factor;
 };

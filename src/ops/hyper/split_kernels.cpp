@@ -43,22 +43,17 @@ class Square {
   std::vector<Element> elements_;
 };
 
-/// The split of one token.
-class TokenSplit {
+/// The iteration that makes one token's `comb`.
+class Sinkhorn {
  public:
   /// Is told each divisor, with its number.
   using Note = std::function<void(const Expr& number, const Expr& divisor)>;
 
-  TokenSplit(const Mixes& mixes, const SplitParameters& p, const std::function<Expr(int)>& mix)
-      : streams_(mixes.streams), p_(p) {
-    for (int n = 0; n < mixes.count(); ++n)
-      logits_.push_back(let("logit", fma(mix(n), p.scale(mixes.part_of(n)), p.base(n))));
-  }
-
-  const Expr& logit(int n) const { return logits_[n]; }
+  Sinkhorn(int streams, const SplitParameters& p, std::function<Expr(int)> logit)
+      : streams_(streams), p_(p), logit_(std::move(logit)) {}
 
   Square softmax() const {
-    const Square y("y", streams_, [&](int place) { return logit(2 * streams_ + place); });
+    const Square y("y", streams_, [&](int place) { return logit_(2 * streams_ + place); });
     for (int i = 0; i < streams_; ++i) {
       Expr largest = y.at(kRows, i, 0);
       for (int j = 1; j < streams_; ++j) largest = max(largest, y.at(kRows, i, j));
@@ -117,7 +112,7 @@ class TokenSplit {
  private:
   int streams_;
   const SplitParameters& p_;
-  std::vector<Expr> logits_;
+  std::function<Expr(int)> logit_;
 };
 
 /// Tokens x sums, from the parts in order.
@@ -137,14 +132,19 @@ Tile add_parts(const Tensor& parts, const Expr& top, int tokens, int sums) {
 }  // namespace
 
 SplitParameters::SplitParameters(KernelBuilder& kernel, const Mixes& mixes)
-    : scale(kernel.input("scale", f32, {mixes.parts()})),
+    : streams(mixes.streams),
+      scale(kernel.input("scale", f32, {mixes.parts()})),
       base(kernel.input("base", f32, {mixes.count()})),
       iterations(kernel.scalar("iterations", i32)),
       eps(kernel.scalar("eps", f32)),
       post_factor(kernel.scalar("post_factor", f32)) {}
 
-Expr SplitParameters::pre(const Expr& stream, const Expr& mix) const {
-  return sigmoid(fma(mix, scale(0), base(stream))) + eps;
+Expr SplitParameters::logit(const Expr& n, const Expr& mix) const {
+  return fma(mix, scale(min(n / streams, 2)), base(n));
+}
+
+Expr SplitParameters::pre(const Expr& n, const Expr& mix) const {
+  return sigmoid(logit(n, mix)) + eps;
 }
 
 Expr norm_factor(const Expr& squares, const Expr& columns, const Expr& eps) {
@@ -161,42 +161,37 @@ Kernel SplitRecipe::build() const {
   const Tensor post = kernel.input("post", f32, {tokens, count});
   const Tensor comb = kernel.input("comb", f32, {tokens, count * count});
 
-  const auto split = [&](const Expr& token, const std::function<Expr(int)>& mix) {
-    const TokenSplit own(mixes, p, mix);
-    for (int i = 0; i < count; ++i) pre(token, i) = p.pre(i, mix(i));
-    if (mixes.is_last_step) return;
-    for (int i = 0; i < count; ++i) post(token, i) = p.post_factor * sigmoid(own.logit(count + i));
-    const Square y = own.comb();
-    for (int place = 0; place < count * count; ++place) comb(token, place) = y[place];
-  };
-  if (!adds_sums) {
-    constexpr int kTokens = 32;
-    launch_dependent(ceil_div(tokens, kTokens), kTokens, [&](const Expr& block) {
-      for (const Expr& i : parallel(kTokens)) {
-        const Expr token = block * kTokens + i;
-        for (Taken _ : when(token < tokens))
-          split(token, [&](int n) { return all_mixes(token, n); });
-      }
-    });
-    return kernel.finish();
-  }
-
   // Few tokens to a block, so that the loads of all their sums are in flight together.
   constexpr int kTokens = 8;
   const int sums = mixes.count() + 1;
-  const Tensor parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, sums});
-  const Expr columns = kernel.scalar("columns", i32);
-  const Expr norm_eps = kernel.scalar("norm_eps", f32);
+  std::optional<Tensor> parts;
+  Expr columns;
+  Expr norm_eps;
+  if (adds_sums) {
+    parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, sums});
+    columns = kernel.scalar("columns", i32);
+    norm_eps = kernel.scalar("norm_eps", f32);
+  }
   launch_dependent(ceil_div(tokens, kTokens), 256, [&](const Expr& block) {
-    const Tile totals = add_parts(parts, block * kTokens, kTokens, sums);
+    const Expr top = block * kTokens;
+    const std::optional<Tile> totals =
+        parts ? std::optional(add_parts(*parts, top, kTokens, sums)) : std::nullopt;
+    const Tile logits = shared("logits", f32, {kTokens, mixes.count()});
+    for (auto [i, n] : parallel(kTokens, mixes.count())) {
+      const Expr mix =
+          let("mix", totals ? (*totals)(i, 1 + n) * norm_factor((*totals)(i, 0), columns, norm_eps)
+                            : all_mixes(top + i, n));
+      if (totals) all_mixes(top + i, n) = mix;
+      logits(i, n) = p.logit(n, mix);
+      for (Taken _ : when(n < count)) pre(top + i, n) = p.pre(n, mix);
+      if (mixes.is_last_step) continue;
+      for (Taken _ : when(n >= count && n < 2 * count))
+        post(top + i, n - count) = p.post_factor * sigmoid(logits(i, n));
+    }
+    if (mixes.is_last_step) return;
     for (const Expr& i : parallel(kTokens)) {
-      const Expr token = block * kTokens + i;
-      for (Taken _ : when(token < tokens)) {
-        const Expr factor = let("norm_factor", norm_factor(totals(i, 0), columns, norm_eps));
-        const auto mix = [&](int n) { return totals(i, 1 + n) * factor; };
-        for (int n = 0; n < mixes.count(); ++n) all_mixes(token, n) = mix(n);
-        split(token, mix);
-      }
+      const Square y = Sinkhorn(count, p, [&](int n) { return logits(i, n); }).comb();
+      for (int place = 0; place < count * count; ++place) comb(top + i, place) = y[place];
     }
   });
   return kernel.finish();
@@ -218,8 +213,8 @@ Kernel SplitBackwardRecipe::build() const {
   const Tensor d_base = kernel.input("d_base", f32, {blocks, mixes.count()});
 
   const auto gradients_of_logits = [&](const Expr& token) {
-    const TokenSplit own(mixes, p, [&](int n) { return all_mixes(token, n); });
-    const auto slope = [&](int n) { return sigmoid(own.logit(n)) * sigmoid(-own.logit(n)); };
+    const auto logit = [&](int n) { return p.logit(n, all_mixes(token, n)); };
+    const auto slope = [&](int n) { return sigmoid(logit(n)) * sigmoid(-logit(n)); };
     std::vector<Expr> dz(mixes.count(), 0.0);
     for (int i = 0; i < count; ++i) {
       if (has_pre) dz[i] = let("dz", d_pre(token, i) * slope(i));
@@ -227,7 +222,7 @@ Kernel SplitBackwardRecipe::build() const {
     }
     if (!has_comb) return dz;
     const Square g("g", count, [&](int place) { return d_comb(token, place); });
-    own.differentiate_comb(g, divisors, token);
+    Sinkhorn(count, p, logit).differentiate_comb(g, divisors, token);
     for (int place = 0; place < count * count; ++place) dz[2 * count + place] = g[place];
     return dz;
   };

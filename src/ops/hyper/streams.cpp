@@ -111,8 +111,11 @@ std::vector<Tile> load_pieces(const std::string& name, const Tensor& from, const
 }
 
 std::vector<Expr> load_factors(const std::string& name, const Tensor& from, const Expr& token) {
+  const Expr count = from.shape()[1];
+  const Tile row = local(name, f32, {count});
+  for (const Expr& i : vectorized(count)) row(i) = from(token, i);
   std::vector<Expr> loaded;
-  for (int i = 0; i < *from.shape()[1].as_int(); ++i) loaded.push_back(let(name, from(token, i)));
+  for (int i = 0; i < *count.as_int(); ++i) loaded.push_back(row(i));
   return loaded;
 }
 
