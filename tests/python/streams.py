@@ -135,9 +135,9 @@ def check_compiled(layer, make_inputs):
         assert all(map(torch.equal, *[torch.autograd.grad(y, leaves, both[1]) for y in both]))
 
 
-def lengths_after_precompile(function, counts):
-    """Of `function` of each number of tokens, with only one rehearsed and compiling forbidden."""
-    assert ops.precompile(lambda: function(1)) == []
+def lengths_after_precompile(function, counts, rehearsed=1):
+    """Of `function` of each number of tokens, with one number rehearsed and compiling forbidden."""
+    assert ops.precompile(lambda: function(rehearsed)) == []
     ops.forbid_compiling()
     try:
         return [len(function(count)) for count in counts]

@@ -181,9 +181,9 @@ def test_in_one_graph_for_any_number_of_tokens(sim):
 
 
 def test_after_precompile_no_number_of_tokens_compiles(target):
-    x, *parameters = exact.pre_inputs(256, 1, 520)
-    counts = [0, 1, 65, 256]
-    assert exact.lengths_after_precompile(lambda n: layer(x[:n], *parameters), counts) == counts
+    x, *parameters = exact.pre_inputs(257, 2, 520)
+    counts = [0, 1, 4, 65, 257]
+    assert exact.lengths_after_precompile(lambda n: layer(x[:n], *parameters), counts, 4) == counts
 
 
 def test_after_precompile_no_number_of_tokens_compiles_for_gradients(sim):

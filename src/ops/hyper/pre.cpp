@@ -46,7 +46,7 @@ struct Pre {
     return reshaped(weight, {mixes.count(), streams.count, streams.width});
   }
   Strided room_for_sums(int64_t parts) const {
-    const int sums = mixes.count() + 1;
+    const int sums = mixes.sum_columns();
     return reshaped(call.workspace(f32, parts * tokens.count(), sums),
                     {parts, tokens.count(), sums});
   }

@@ -34,7 +34,7 @@ Kernel ProjectionRecipe::build() const {
   const Expr parts = kernel.dynamic("parts");
   const Tensor x = declare_rows(kernel, "x", streams.type, tokens, streams.columns());
   const Tensor weight = kernel.input("weight", f32, {count, streams.columns()});
-  const Tensor sums = kernel.input("sums", f32, {parts, tokens, count + 1});
+  const Tensor sums = kernel.input("sums", f32, {parts, tokens, mixes.sum_columns()});
   const int64_t steps = pieces(streams.columns(), kDepth);
 
   for (auto [block, part] : grid({ceil_div(tokens, rows()), parts}, {.threads = 128})) {

@@ -240,7 +240,7 @@ Reference pre_reference(const KnownPre& p) {
   reference.outcomes.push_back(
       {f32, s.shape({s.mixes.count()}), [mix](int64_t token, int64_t n) { return mix(token)[n]; }});
   reference.workspace_bytes = ProjectionRecipe::kMostParts * static_cast<double>(s.tokens()) *
-                              (s.mixes.count() + 1) * sizeof(float);
+                              s.mixes.sum_columns() * sizeof(float);
   return reference;
 }
 

@@ -41,7 +41,7 @@ struct Tensors {
         weight(kernel.input("weight", f32, {r.mixes.count(), r.streams.count, r.streams.width})),
         norm_eps(kernel.scalar("norm_eps", f32)),
         clusters(kernel.scalar("clusters", i32)),
-        sums(kernel.input("sums", f32, {r.parts(), tokens, r.mixes.count() + 1})),
+        sums(kernel.input("sums", f32, {r.parts(), tokens, r.mixes.sum_columns()})),
         y(kernel.input("y", bf16, {tokens, r.streams.width})) {}
 
   SplitParameters split;

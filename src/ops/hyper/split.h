@@ -13,6 +13,8 @@ struct Mixes {
   int count() const { return is_last_step ? streams : streams * (streams + 2); }
   int parts() const { return is_last_step ? 1 : 3; }
   int part_of(int mix) const { return std::min(mix / streams, 2); }
+  /// Room for a token's sums, in whole vectors so that no number of tokens needs its own variant.
+  int sum_columns() const { return (count() + 4) / 4 * 4; }
   /// The extent of `post`, and both of `comb`.
   int targets() const { return is_last_step ? 0 : streams; }
   bool operator==(const Mixes&) const = default;

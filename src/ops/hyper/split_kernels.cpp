@@ -163,19 +163,18 @@ Kernel SplitRecipe::build() const {
 
   // Few tokens to a block, so that the loads of all their sums are in flight together.
   constexpr int kTokens = 8;
-  const int sums = mixes.count() + 1;
   std::optional<Tensor> parts;
   Expr columns;
   Expr norm_eps;
   if (adds_sums) {
-    parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, sums});
+    parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, mixes.sum_columns()});
     columns = kernel.scalar("columns", i32);
     norm_eps = kernel.scalar("norm_eps", f32);
   }
   launch_dependent(ceil_div(tokens, kTokens), 256, [&](const Expr& block) {
     const Expr top = block * kTokens;
     const std::optional<Tile> totals =
-        parts ? std::optional(add_parts(*parts, top, kTokens, sums)) : std::nullopt;
+        parts ? std::optional(add_parts(*parts, top, kTokens, mixes.count() + 1)) : std::nullopt;
     const Tile logits = shared("logits", f32, {kTokens, mixes.count()});
     for (auto [i, n] : parallel(kTokens, mixes.count())) {
       const Expr mix =
