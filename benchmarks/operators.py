@@ -21,8 +21,8 @@ import attentions
 import latents
 import narrow
 import references as ref
-import selections
 import residuals
+import selections
 from narrow import normal
 
 V3_WEIGHTS = [(7168, 2048), (4096, 7168), (24576, 1536), (7168, 16384)]
@@ -210,7 +210,7 @@ def precompile():
 SUITES = [
     precompile, decode, decode_2gb, isolated, middle, prefill, prefill_quantised, matmul,
     other_matmuls, rows, *narrow.SUITES, *attentions.SUITES, *latents.SUITES, *selections.SUITES,
-    other_matmuls, rows, *narrow.SUITES, *attentions.SUITES, *residuals.SUITES,
+    *residuals.SUITES,
 ]  # fmt: skip
 
 

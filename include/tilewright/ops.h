@@ -361,6 +361,7 @@ Array index_scores(const Activations& q, const Activations& k, const TensorView&
 /// Ties go to the lower position. Minus infinity and NaN are never chosen.
 Array top_k(const TensorView& scores, int64_t k, const KeyBounds& = {}, const LaunchOptions& = {},
             const Loc& = {});
+
 // Hyper-connections. A token has C residual streams, so `x` is ... x C x d, in `bf16` or `f16`.
 // All that mixes them is `f32`, and so are the gradients of parameters.
 

@@ -37,12 +37,7 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
 // The families that keep their rows in their own folders.
 std::vector<Operator> latent_attentions();
 std::vector<Operator> selections();
-
-}  // namespace tilewright::ops::entries
-
-namespace tilewright::ops {
-
 std::vector<Operator> hyper_connections();
 std::vector<Operator> engrams();
 
-}  // namespace tilewright::ops
+}  // namespace tilewright::ops::entries

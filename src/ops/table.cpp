@@ -472,10 +472,8 @@ std::vector<Operator> attentions() {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = [] {
     std::vector<Operator> all;
-    for (const auto& family :
-         {quantisers(), norms(), products(), experts(), attentions(), latent_attentions(), selections()})
     for (const auto& family : {quantisers(), norms(), products(), experts(), attentions(),
-                               hyper_connections(), engrams()})
+                               latent_attentions(), selections(), hyper_connections(), engrams()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

@@ -188,6 +188,8 @@ def test_recomputed_addresses_are_the_same(target):
             Y[row, T.get_thread_binding()] += X[row, 1, T.get_thread_binding()]
 
     assert_equal(result, x.sum(1))
+
+
 def test_vectors_at_fixed_distances_are_each_stored_whole(tmp_path):
     triton = importlib.util.find_spec("triton") or pytest.skip("needs Triton's nvdisasm")
     rows = T.dynamic("rows")

@@ -10,11 +10,6 @@ from tilewright.ops.engrams import (
     engram_gate_backward,
 )
 from tilewright.ops.experts import combine, moe, permute, route
-from tilewright.ops.latents import (
-    latent_attention,
-    sparse_attention,
-    sparse_attention_backward,
-    sparse_decode,
 from tilewright.ops.hyper_connections import (
     hc_split_sinkhorn,
     hc_split_sinkhorn_backward,
@@ -22,6 +17,12 @@ from tilewright.ops.hyper_connections import (
     mhc_post_backward,
     mhc_pre,
     mhc_pre_backward,
+)
+from tilewright.ops.latents import (
+    latent_attention,
+    sparse_attention,
+    sparse_attention_backward,
+    sparse_decode,
 )
 from tilewright.ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewright.ops.products import grouped_linear, linear, matmul
@@ -35,15 +36,12 @@ from tilewright.ops.selections import index_scores, top_k
 from tilewright.ops.weights import PreparedWeight, prepare_weight
 
 __all__ = [
-    "PreparedWeight", "attention", "attention_backward", "combine", "forbid_compiling",
-    "grouped_linear", "layer_norm", "layer_norm_backward", "linear", "matmul", "moe", "permute",
-    "precompile", "prepare_weight", "quantize", "quantize_in_place", "rms_norm",
-    "rms_norm_backward", "rms_norm_quantize", "route", "swiglu_quantize",
-    "latent_attention", "sparse_attention", "sparse_attention_backward", "sparse_decode",
-    "index_scores", "top_k",
-]  # fmt: skip
-__all__ += [
-    "engram_conv", "engram_conv_backward", "engram_decode", "engram_gate", "engram_gate_backward",
-    "hc_split_sinkhorn", "hc_split_sinkhorn_backward", "mhc_post", "mhc_post_backward", "mhc_pre",
-    "mhc_pre_backward",
+    "PreparedWeight", "attention", "attention_backward", "combine", "engram_conv",
+    "engram_conv_backward", "engram_decode", "engram_gate", "engram_gate_backward",
+    "forbid_compiling", "grouped_linear", "hc_split_sinkhorn", "hc_split_sinkhorn_backward",
+    "index_scores", "latent_attention", "layer_norm", "layer_norm_backward", "linear", "matmul",
+    "mhc_post", "mhc_post_backward", "mhc_pre", "mhc_pre_backward", "moe", "permute", "precompile",
+    "prepare_weight", "quantize", "quantize_in_place", "rms_norm", "rms_norm_backward",
+    "rms_norm_quantize", "route", "sparse_attention", "sparse_attention_backward", "sparse_decode",
+    "swiglu_quantize", "top_k",
 ]  # fmt: skip

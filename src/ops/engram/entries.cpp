@@ -133,7 +133,7 @@ std::vector<Operator> convolutions() {
 
 }  // namespace
 
-std::vector<Operator> engrams() {
+std::vector<Operator> entries::engrams() {
   std::vector<Operator> all = gates();
   std::ranges::copy(convolutions(), std::back_inserter(all));
   return all;

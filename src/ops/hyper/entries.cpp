@@ -145,7 +145,7 @@ std::vector<Operator> after_layers() {
 
 }  // namespace
 
-std::vector<Operator> hyper_connections() {
+std::vector<Operator> entries::hyper_connections() {
   std::vector<Operator> all;
   for (const auto& some : {splits(), before_layers(), after_layers()})
     all.insert(all.end(), some.begin(), some.end());
