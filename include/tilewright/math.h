@@ -1,6 +1,8 @@
 // Functions that are composed of the operations in expr.h.
 #pragma once
 
+#include <array>
+
 #include "tilewright/expr.h"
 
 namespace tilewright {
@@ -33,5 +35,10 @@ Expr multiply_high(const Expr& a, const Expr& b);
 /// Byte `i` of the result is the one of the eight in `low` and `high` that bits `4 * i` to
 /// `4 * i + 2` of `selector` name.
 Expr permute_bytes(const Expr& low, const Expr& high, const Expr& selector);
+/// `sum` plus the four products of the unsigned bytes of `a` with the signed bytes of `b`, as
+/// `i32`. Some CPUs are quicker the fewer bits of `a` its masks and shifts leave.
+Expr dot_bytes(const Expr& a, const Expr& b, const Expr& sum);
+/// Replaces each of four bytes by the entry that its low four bits number.
+Expr look_up_bytes(const Expr& indices, const std::array<uint8_t, 16>& table);
 
 }  // namespace tilewright

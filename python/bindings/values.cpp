@@ -1,4 +1,6 @@
 // Types, expressions, buffers and regions.
+#include <nanobind/stl/array.h>
+
 #include "buffer.h"
 #include "lang/builder.h"
 #include "lang/limits.h"
@@ -50,9 +52,12 @@ void bind_operations(nb::module_& module) {
       {"ieee_add", ieee_add}, {"ieee_mul", ieee_mul}, {"ieee_div", ieee_div},
       {"multiply_high", multiply_high}});
   // clang-format on
-  define<Ternary>(
-      module,
-      {{"select", select}, {"clamp", clamp}, {"fma", fma}, {"permute_bytes", permute_bytes}});
+  define<Ternary>(module, {{"select", select},
+                           {"clamp", clamp},
+                           {"fma", fma},
+                           {"permute_bytes", permute_bytes},
+                           {"dot_bytes", dot_bytes}});
+  module.def("look_up_bytes", look_up_bytes);
   module.def("pack", limited(pack));
   module.def("lane_of", limited(lane_of));
   module.def("substitute", [](const Expr& e, const Expr& var, const Expr& value) {

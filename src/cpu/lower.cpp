@@ -2,6 +2,7 @@
 
 #include "cpu/block_order.h"
 #include "cpu/caches.h"
+#include "cpu/dots.h"
 #include "cpu/fission.h"
 #include "cpu/fragments.h"
 #include "cpu/fuse.h"
@@ -113,6 +114,7 @@ void lower_kernel(Launch& kernel, const Context& context, LayoutSource layouts,
   then("expand_portable_math", expand_portable_math(body));
   then("prefetch_tiles", prefetch_tiles(adapt_prefetches(flatten_accesses(body)), options.cpu));
   then("vectorize", vectorize(body, context.top, options.cpu, aliasing));
+  then("split_dots", split_dots(body, options.cpu));
   then("stream_tensors", stream_tensors(body, options.cpu));
   then("expand_micro_kernels", expand_micro_kernels(body, options.cpu));
   then("hoist_invariants", hoist_invariants(body));

@@ -88,9 +88,11 @@ struct Request {
 };
 
 const Primitive* find(const Request& request, Cpu cpu) {
-  const auto found =
-      std::ranges::find_if(primitives(), [&](const Primitive& p) { return request.suits(p, cpu); });
-  return found == primitives().end() ? nullptr : &*found;
+  for (const std::span<const Primitive> table : {dot_primitives(), primitives()}) {
+    const auto suits = [&](const Primitive& p) { return request.suits(p, cpu); };
+    if (const auto found = std::ranges::find_if(table, suits); found != table.end()) return &*found;
+  }
+  return nullptr;
 }
 
 /// A body that calls the scalar function for each lane.

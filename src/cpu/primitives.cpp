@@ -20,7 +20,6 @@ constexpr std::string_view kEncodeTwo = "u32$(f32$ a, f32$ b)";
 constexpr std::string_view kEncodeFour = "u32$(f32$ a, f32$ b, f32$ c, f32$ d)";
 constexpr std::string_view kJoinTwo = "u32$(u32$ a, u32$ b)";
 constexpr std::string_view kUnlessNan = "u32$(f32$ x, u32$ code, u32 other)";
-constexpr std::string_view kDot = "@$(@$ sum, u32$ a, u32$ b)";
 constexpr std::string_view kIntegers = "i32 u32 i64 u64";
 
 constexpr std::string_view kPack = "@$(~$ x)";
@@ -163,22 +162,12 @@ constexpr Primitive kPrimitives[] = {
      "p = tw_as_f32$(tw_bits_f32$(p) + (tw_bits_f32$(shifted) << 23));\n"
      "return tw_select_f32$(x >= -126, p, tw_greater_f32$(tw_splat_f32$(0), x));"},
 
-    // Dot products. Variants with 32 registers have enough to spare.
+    // Variants with 32 registers have enough to spare.
     {"freeregisters", "", Scalar, kAvx512, "void(void)", ""},
     {"freeregisters", "", Scalar, kAvx2, "void(void)",
      "__asm__ volatile(\"\" ::: \"xmm0\", \"xmm1\", \"xmm2\", \"xmm3\", \"xmm4\", \"xmm5\", \"xmm6\", \"xmm7\",\n"
      "                 \"xmm8\", \"xmm9\", \"xmm10\", \"xmm11\", \"xmm12\", \"xmm13\", \"xmm14\", \"xmm15\");"},
     {"freeregisters", "", Scalar, kAll, "void(void)", ""},
-    {"dotbf16", "", Register, Cpu::Avx512Bf16, kDot,
-     "__asm__(\"vdpbf16ps %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
-    {"doti16", "", Register, Cpu::Avx512Vnni, kDot,
-     "__asm__(\"vpdpwssd %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
-    {"doti16", "", Register, kAvx2, kDot,
-     "i32$ r; __asm__(\"vpmaddwd %2, %1, %0\" : \"=v\"(r) : \"v\"(a), \"v\"(b)); return sum + r;"},
-    {"dotu8i8", "", Register, Cpu::Avx512Vnni, kDot,
-     "__asm__(\"vpdpbusd %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
-    {"doti8", "", Register, Cpu::NeonDot, kDot,
-     "__asm__(\"sdot %0.4s, %1.16b, %2.16b\" : \"+w\"(sum) : \"w\"(a), \"w\"(b)); return sum;"},
 
     // From a float to an integer, which saturates. NaN gives 0.
     {"saturate", "i32", Vector, kAll, "i32$(f32$ x)",

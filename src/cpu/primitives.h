@@ -33,5 +33,7 @@ struct Primitive {
 /// The first that fits is taken. A vector function that has none calls the scalar one for each
 /// lane.
 std::span<const Primitive> primitives();
+/// Those of dot products and lookups, which are tried first.
+std::span<const Primitive> dot_primitives();
 
 }  // namespace tilewright::cpu

@@ -356,6 +356,13 @@ std::string Values::operator()(const Expr& e) {
     case Op::DotI16: return call("doti16", type, e->args);
     case Op::DotI8: return call("doti8", type, e->args);
     case Op::DotU8I8: return call("dotu8i8", type, e->args);
+    case Op::DotPairs: return call("dotpairs", type, e->args);
+    case Op::AddHalves: return call("addhalves", type, e->args);
+    case Op::LookUpBytes: {
+      std::vector<Expr> args = e->args;
+      for (Expr& word : std::span(args).subspan(1)) word = scalar_of(word);
+      return call("lookup", type, args);
+    }
     default: return type.is_float() ? on_floats(e) : on_integers(e);
   }
 }

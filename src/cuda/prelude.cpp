@@ -164,6 +164,10 @@ constexpr auto kDefinitions = std::to_array<Definition>({
      R"(DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
     {"fast_log2",
      R"(DEVICE float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
+    {"dot_bytes", R"(DEVICE int dot_bytes(int sum, u32 a, u32 b) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+})"},
     {"fast_rcp",
      R"(DEVICE float fast_rcp(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; })"},
     {"fast_rsqrt",

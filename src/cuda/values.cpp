@@ -321,6 +321,7 @@ std::string Values::operation(const Expr& e, int at_least) {
   if (e->op >= Op::FastExp2) return call(prelude_.use(op_name(e->op)), e->args);
   if (type.is_float())
     return call(format("::{}{}", math_name(e->op), type == f64 ? "" : "f"), e->args);
+  if (e->op == Op::DotU8I8) return call(prelude_.use("dot_bytes"), e->args);
   if (e->op == Op::PermuteBytes) return call("::__byte_perm", e->args);
   if (e->op == Op::Popcount)
     return format("{}(::__popc{}({}))", c_type(type), type.bits == 64 ? "ll" : "",

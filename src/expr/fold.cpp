@@ -142,6 +142,16 @@ std::optional<int64_t> apply(Op op, Type type, int64_t a, int64_t b) {
   }
 }
 
+Expr by_permutations(const Expr& lookup) {
+  const std::vector<Expr>& args = lookup->args;
+  const auto word = [](int64_t bits) { return make_int(u32, bits); };
+  const Expr pairs = (args[0] | args[0] >> word(4)) & word(0x00770077);
+  const Expr selector = (pairs | pairs >> word(8)) & word(0x7777);
+  const Expr is_high = (args[0] >> word(3) & word(0x01010101)) * word(255);
+  return (fold(Op::PermuteBytes, u32, {args[1], args[2], selector}) & ~is_high) |
+         (fold(Op::PermuteBytes, u32, {args[3], args[4], selector}) & is_high);
+}
+
 Expr fold(Op op, Type type, std::vector<Expr> args) {
   Expr result;
   if (op == Op::Select) {

@@ -50,6 +50,8 @@ enum class Op : uint8_t {
   Abs,
   Popcount,
   PermuteBytes,  ///< As `permute_bytes`, on `u32`. No digit of the selector is over 7.
+  DotU8I8,       ///< As `dot_bytes`, with the sum first.
+  LookUpBytes,   ///< As `look_up_bytes`: four indices below 16, and the table as four constants.
   Select,        ///< Evaluates only the chosen side.
   Fma,
   Exp,
@@ -90,12 +92,16 @@ enum class Op : uint8_t {
   DotBf16,
   DotI16,
   DotI8,
-  DotU8I8,
+  /// Of bytes below 128 with signed ones: each half of 32 bits gets the sum of its two products.
+  DotPairs,
+  AddHalves,  ///< The halves of 32 bits wrap apart.
 };
 
 std::string_view op_name(Op op);
 /// A `PermuteBytes` in simpler operations.
 Expr by_shifts(const Expr& permutation);
+/// A `LookUpBytes` by `PermuteBytes`.
+Expr by_permutations(const Expr& lookup);
 
 struct ExprNode {
   Op op;

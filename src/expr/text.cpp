@@ -13,22 +13,22 @@ struct Spelling {
 };
 
 constexpr auto kSpellings = std::to_array<Spelling>({
-    {"const"},         {"var"},       {"load"},      {"address"},      {"cast"},
-    {"reinterpret"},   {"pack"},      {"+", 6},      {"-", 6},         {"*", 7},
-    {"/", 7},          {"//", 7},     {"%", 7},      {"truncdiv"},     {"truncmod"},
-    {"min"},           {"max"},       {"&", 2},      {"|", 1},         {"^", 3},
-    {"<<", 5},         {">>", 5},     {"==", 4},     {"!=", 4},        {"<", 4},
-    {"<=", 4},         {"not"},       {"neg"},       {"abs"},          {"popcount"},
-    {"permute_bytes"}, {"select"},    {"fma"},       {"exp"},          {"exp2"},
-    {"log"},           {"log2"},      {"log1p"},     {"sqrt"},         {"rsqrt"},
-    {"tanh"},          {"sin"},       {"cos"},       {"erf"},          {"pow"},
-    {"floor"},         {"ceil"},      {"trunc"},     {"round"},        {"copysign"},
-    {"ieee_div"},      {"ieee_sqrt"}, {"fast_exp2"}, {"fast_log2"},    {"fast_rcp"},
-    {"fast_rsqrt"},    {"fast_sqrt"}, {"splat"},     {"lane_numbers"}, {"first_lane"},
-    {"any_lane"},      {"shuffle"},   {"concat"},    {"dot_bf16"},     {"dot_i16"},
-    {"dot_i8"},        {"dot_u8_i8"},
+    {"const"},         {"var"},        {"load"},          {"address"},   {"cast"},
+    {"reinterpret"},   {"pack"},       {"+", 6},          {"-", 6},      {"*", 7},
+    {"/", 7},          {"//", 7},      {"%", 7},          {"truncdiv"},  {"truncmod"},
+    {"min"},           {"max"},        {"&", 2},          {"|", 1},      {"^", 3},
+    {"<<", 5},         {">>", 5},      {"==", 4},         {"!=", 4},     {"<", 4},
+    {"<=", 4},         {"not"},        {"neg"},           {"abs"},       {"popcount"},
+    {"permute_bytes"}, {"dot_bytes"},  {"look_up_bytes"}, {"select"},    {"fma"},
+    {"exp"},           {"exp2"},       {"log"},           {"log2"},      {"log1p"},
+    {"sqrt"},          {"rsqrt"},      {"tanh"},          {"sin"},       {"cos"},
+    {"erf"},           {"pow"},        {"floor"},         {"ceil"},      {"trunc"},
+    {"round"},         {"copysign"},   {"ieee_div"},      {"ieee_sqrt"}, {"fast_exp2"},
+    {"fast_log2"},     {"fast_rcp"},   {"fast_rsqrt"},    {"fast_sqrt"}, {"splat"},
+    {"lane_numbers"},  {"first_lane"}, {"any_lane"},      {"shuffle"},   {"concat"},
+    {"dot_bf16"},      {"dot_i16"},    {"dot_i8"},        {"dot_pairs"}, {"add_halves"},
 });
-static_assert(kSpellings.size() == static_cast<size_t>(Op::DotU8I8) + 1);
+static_assert(kSpellings.size() == static_cast<size_t>(Op::AddHalves) + 1);
 
 using Namer = FunctionRef<std::string(const Expr&)>;
 

@@ -59,6 +59,11 @@ Block limit_stages(const Block& body, int most, const Context& context) {
   });
 }
 
+Block expand_lookups(const Block& body) {
+  return rewrite_exprs(
+      body, [](const Expr& e) { return e->op == Op::LookUpBytes ? by_permutations(e) : e; });
+}
+
 /// The forms that are one instruction each.
 void note_instructions(const Block& body, const Context& context) {
   static constexpr std::pair<Intrinsic, Form> kInstructions[] = {
@@ -133,6 +138,7 @@ class Attempt {
     lower_collectives(kernel_, context_, layouts_, stages_epilogues_);
     done("lower_collectives");
     then("state_arithmetic", state_arithmetic(body_, context_.options.fast_math));
+    then("expand_lookups", expand_lookups(body_));
     then("add_offsets", add_offsets(body_));
     tidy();
     then("vectorize", vectorize(body_, context_));

@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include <bit>
+
 #include "expr/node.h"
 #include "support/check.h"
 
@@ -93,6 +95,18 @@ Expr find_first_set(const Expr& x) {
 
 Expr multiply_high(const Expr& a, const Expr& b) {
   return cast(u32, cast(u64, cast(u32, a)) * cast(u64, cast(u32, b)) >> make_int(u64, 32));
+}
+
+Expr dot_bytes(const Expr& a, const Expr& b, const Expr& sum) {
+  return make_expr(Op::DotU8I8, i32, {cast(i32, sum), cast(u32, a), cast(u32, b)});
+}
+
+Expr look_up_bytes(const Expr& indices, const std::array<uint8_t, 16>& table) {
+  std::vector<Expr> args{cast(u32, indices) & make_int(u32, 0x0F0F0F0F)};
+  for (const uint32_t word : std::bit_cast<std::array<uint32_t, 4>>(table))
+    args.push_back(make_int(u32, word));
+  const Expr lookup = make_expr(Op::LookUpBytes, u32, std::move(args));
+  return lookup->args[0].as_int() ? by_permutations(lookup) : lookup;
 }
 
 Expr permute_bytes(const Expr& low, const Expr& high, const Expr& selector) {

@@ -128,6 +128,11 @@ LaneOp integer_arithmetic(Op op) {
     case Op::Abs:
       return lift<T>([](T a) { return a > 0 ? static_cast<U>(a) : -static_cast<U>(a); });
     case Op::Popcount: return lift<U>([](U a) { return static_cast<U>(std::popcount(a)); });
+    case Op::DotU8I8:
+      return lift<U>([](U sum, U a, U b) {
+        for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * static_cast<int8_t>(b >> i);
+        return sum;
+      });
     case Op::PermuteBytes:
       return lift<U>([](U low, U high, U selector) {
         const uint64_t all = uint64_t{high} << 32 | low;

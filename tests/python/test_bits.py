@@ -1,5 +1,7 @@
 """Packed values, bit operations, exact rounding, votes and single matrix instructions."""
 
+import functools
+
 import pytest
 import torch
 
@@ -167,3 +169,32 @@ def test_an_output_of_nibbles_has_rows_of_whole_bytes():
 def test_a_packed_type_has_no_infinity():
     with pytest.raises(tilewright.CompileError, match="float16x2 is packed"):
         T.infinity("float16x2")
+
+
+@pytest.mark.parametrize("mask", [0xFFFFFFFF, 0x7F7F7F7F, 0x3F3F3F3F, 0x0F0F0F0F, 0x00FF0003])
+def test_chained_dots_of_bytes_are_exact(target, mask):
+    """The first columns have the largest products of either sign."""
+    a, b = torch.randint(-(2**31), 2**31, (2, 19, 67), dtype=torch.int32)
+    a[:, :2], b[:, 0], b[:, 1] = -1, -0x7F7F7F80, 0x7F7F7F7F
+
+    @run(a, b, torch.zeros(67, dtype=torch.int32))
+    def result(A, B, Sums):
+        for j in T.Parallel(67):
+            words = [(T.uint32(A[i, j]) & T.uint32(mask), B[i, j]) for i in range(19)]
+            Sums[j] = functools.reduce(lambda total, pair: T.dot_bytes(*pair, total), words, j)
+
+    left = (a.long() & mask).int().view(torch.uint8).view(19, 67, 4).long()
+    right = b.view(torch.int8).view(19, 67, 4).long()
+    assert_equal(result, (left * right).sum((0, 2)) + torch.arange(67))
+
+
+def test_bytes_are_looked_up(target):
+    table = torch.randint(-128, 128, (16,), dtype=torch.int8)
+    words, entries = torch.randint(-(2**31), 2**31, (67,), dtype=torch.int32), table.tolist()
+
+    @run(words, torch.zeros_like(words))
+    def result(Words, Found):
+        for j in T.Parallel(67):
+            Found[j] = T.look_up_bytes(Words[j], entries)
+
+    assert_equal(result.view(torch.int8), table[words.view(torch.uint8).long() % 16])

@@ -23,7 +23,7 @@ __all__ = [
     "tanh", "trunc", "truncdiv", "truncmod",
     "Broadcast", "__ffs", "abs2", "add2", "byte_perm", "clz", "extract_lane", "fast_rcp", "fma",
     "fma2", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_fsqrt", "ieee_mul", "ieee_sub",
-    "max2", "min2", "mul2", "sub2",
+    "max2", "min2", "mul2", "sub2", "dot_bytes", "look_up_bytes",
 ]  # fmt: skip
 
 
@@ -114,6 +114,7 @@ clz = _function("clz", _core.count_leading_zeros)
 __ffs = _function("__ffs", _core.find_first_set)
 byte_perm = _function("byte_perm", _core.permute_bytes, "x y selector")
 
+dot_bytes = _function("dot_bytes", _core.dot_bytes, "a b sum")
 fma = fma2 = _function("fma", _core.fma, "x y z")
 fast_rcp = _function("fast_rcp", _core.fast_rcp)
 abs2, min2, max2 = abs, min, max
@@ -192,3 +193,11 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
         coordinates.insert(0, index % extent)
         index = index // extent
     return coordinates
+
+
+def look_up_bytes(indices: Any, table: Sequence[int]) -> Any:
+    """Replaces each of a word's four bytes by the entry that its low four bits number."""
+    entries = list(table)
+    if len(entries) != 16 or not builtins.all(type(x) is int and -128 <= x < 256 for x in entries):
+        raise error("the table of `T.look_up_bytes` must be 16 Python ints that each fit a byte")
+    return apply(lambda word: _core.look_up_bytes(word, [x & 255 for x in entries]), indices)
