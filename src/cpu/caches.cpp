@@ -197,7 +197,10 @@ For with_prefetches(For loop) {
     for_each_own_access(stmt, [&](const Access& access) {
       const Expr& load = access.element;
       if (std::ranges::find(loads, load.get(), &Expr::get) == loads.end()) return;
-      const Expr ahead = cast(i64, load->args[0]) + elements_in(kPageBytes, load);
+      // For trips of many lines, a whole page ahead loses a fifth on Zen 3.
+      const bool is_wide = step_of(load, loop) >= elements_in(8 * kLineBytes, load);
+      const Expr ahead =
+          cast(i64, load->args[0]) + elements_in(is_wide ? kPageBytes / 2 : kPageBytes, load);
       const int64_t per_line = loop.kind == LoopKind::Unrolled
                                    ? pieces(elements_in(kLineBytes, load), step_of(load, loop))
                                    : 1;
@@ -295,7 +298,7 @@ Block adapt_prefetches(const Block& body) {
   return rewrite(body, [](const Stmt& stmt) -> Replacement {
     if (!is_call(stmt, Intrinsic::Prefetch)) return std::nullopt;
     const Expr& start = stmt.as<Call>()->args[0];
-    const Expr second = cast(i64, start->args[0]) + elements_in(kLineBytes, start);
+    const Expr second = cast(i64, start->args[0]) + 8 * kLineBytes / start->buffer->type.bits;
     return Block{prefetch(start->buffer, start->args[0], stmt.loc()),
                  prefetch(start->buffer, second, stmt.loc())};
   });

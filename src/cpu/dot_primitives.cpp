@@ -33,6 +33,8 @@ constexpr Primitive kPrimitives[] = {
     {"doti16", "", Register, Cpu::Neon, kDot,
      "return sum + ((i32$)(a << 16) >> 16) * ((i32$)(b << 16) >> 16) + ((i32$)a >> 16) * ((i32$)b >> 16);"},
 
+    {"reload", "", Register, kAvx2, "@$(const void* p, i64 at)",
+     "@$ r; __asm__ volatile(\"vpbroadcastd %1, %0\" : \"=v\"(r) : \"m\"(((const @*)p)[at])); return r;"},
     {"dotpairs", "", Register, kAvx2, kOfTwo,
      "__asm__(\"vpmaddubsw %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
     {"dotpairs", "", Vector, kAll, kOfTwo,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "cpu/vectors.h"
 
@@ -9,6 +10,10 @@ namespace tilewright::cpu {
 namespace {
 
 constexpr uint32_t kEachByte = 0x01010101;
+
+bool has_dot(const Expr& e) {
+  return any_node(e, [](const Expr& node) { return node->op == Op::DotU8I8; });
+}
 
 /// The bits that a word may have set.
 class PossibleBits {
@@ -54,37 +59,66 @@ class Splitter {
  public:
   Splitter(const Block& body, Cpu cpu) : bits_(body), cpu_(cpu) {}
 
-  Expr operator()(const Expr& e) const {
-    if (e->op == Op::DotU8I8 && e.type().lanes == cpu_.lanes() && cpu_.lanes() > 1) return chain(e);
-    if (!any_node(e, [](const Expr& node) { return node->op == Op::DotU8I8; })) return e;
-    std::vector<Expr> args;
-    for (const Expr& arg : e->args) args.push_back((*this)(arg));
-    return make_expr(e->op, e.type(), std::move(args), e->buffer);
+  /// Each step is a statement of its own. Of one expression, gcc computes all the products first.
+  Block run(const Stmt& stmt) {
+    loc_ = stmt.loc();
+    const Stmt last = map_exprs(stmt, [&](const Expr& e) { return split(e); });
+    steps_.push_back(last);
+    return std::exchange(steps_, {});
   }
 
  private:
+  /// What may not be evaluated at all stays as it is.
+  Expr split(const Expr& e) {
+    if (e->op == Op::DotU8I8 && e.type().lanes == cpu_.lanes()) return chain(e);
+    if (!has_dot(e) || (e->op == Op::Select && e->args[0].type().lanes == 1)) return e;
+    std::vector<Expr> args;
+    for (const Expr& arg : e->args) args.push_back(split(arg));
+    return make_expr(e->op, e.type(), std::move(args), e->buffer);
+  }
+
   struct Term {
     Expr a, b;
   };
+
+  /// Sums in 16 bits, of products whose unsigned factors add up to at most `size`.
+  struct Halves {
+    uint32_t weight, size = 0;
+    Expr sums;
+  };
+
+  /// To broadcast a word again costs less than to keep it in a register that then spills.
+  Expr read_anew(const Expr& b) const {
+    const bool is_loaded =
+        b->op == Op::Splat && b->args[0]->op == Op::Load && b->args[0]->buffer->in_memory();
+    return is_loaded && cpu_.is_x86() ? make_expr(Op::Splat, b.type(), {b->args[0], true}) : b;
+  }
 
   Expr word(uint32_t bits) const { return splat(make_int(u32, bits), cpu_.lanes()); }
   uint32_t largest(const Expr& a) const { return PossibleBits::in_any_byte(bits_(a)); }
 
   /// A dot product whose sum is another, and so on.
-  Expr chain(Expr sum) const {
+  Expr chain(Expr sum) {
     std::vector<Term> terms;
     for (; sum->op == Op::DotU8I8; sum = sum->args[0])
-      terms.insert(terms.begin(), {(*this)(sum->args[1]), (*this)(sum->args[2])});
-    sum = (*this)(sum);
+      terms.insert(terms.begin(), {split(sum->args[1]), read_anew(split(sum->args[2]))});
+    sum = split(sum);
     if (cpu_.has(Cpu::NeonDot)) return as_signed(sum, terms);
 
-    std::vector<Term> high;
-    for (auto& [a, b] : terms) {
-      if (largest(a) < 128) continue;
-      high.push_back({operate(Op::And, operate(Op::Shr, a, word(4)), word(15 * kEachByte)), b});
-      a = operate(Op::And, a, word(15 * kEachByte));
+    Halves low{1};
+    Halves high{16};
+    for (const auto& [a, b] : terms) {
+      if (largest(a) < 128) {
+        add(sum, low, a, b);
+        continue;
+      }
+      const Expr shared = bind_new("bytes", b, steps_, loc_);
+      add(sum, low, operate(Op::And, a, word(15 * kEachByte)), shared);
+      add(sum, high, operate(Op::And, operate(Op::Shr, a, word(4)), word(15 * kEachByte)), shared);
     }
-    return in_halves(in_halves(sum, terms, 1), high, 16);
+    widen(sum, low);
+    widen(sum, high);
+    return sum;
   }
 
   Expr as_signed(Expr sum, const std::vector<Term>& terms) const {
@@ -102,31 +136,40 @@ class Splitter {
     return sum;
   }
 
-  Expr in_halves(Expr sum, const std::vector<Term>& terms, uint32_t weight) const {
+  void add(Expr& sum, Halves& halves, const Expr& a, const Expr& b) {
     constexpr uint32_t kMost = 128;  // Twice 128 times this is the range of 16 bits.
-    for (auto term = terms.begin(); term != terms.end();) {
-      Expr halves;
-      for (uint32_t size = 0; term != terms.end() && (size += largest(term->a)) <= kMost; ++term) {
-        const Expr pairs = operate(Op::DotPairs, term->a, term->b);
-        halves = halves.defined() ? operate(Op::AddHalves, halves, pairs) : pairs;
-      }
-      sum = make_expr(Op::DotI16, sum.type(), {sum, halves, word(weight * 0x10001)});
-    }
-    return sum;
+    if (halves.size + largest(a) > kMost) widen(sum, halves);
+    const Expr pairs = operate(Op::DotPairs, a, b);
+    halves.size += largest(a);
+    halves.sums = bind_new(
+        "halves", halves.sums.defined() ? operate(Op::AddHalves, halves.sums, pairs) : pairs,
+        steps_, loc_);
+  }
+
+  void widen(Expr& sum, Halves& halves) {
+    if (!halves.sums.defined()) return;
+    const Expr weights = word(halves.weight * 0x10001);
+    sum = bind_new("sum", make_expr(Op::DotI16, sum.type(), {sum, halves.sums, weights}), steps_,
+                   loc_);
+    halves = {halves.weight};
   }
 
   PossibleBits bits_;
   Cpu cpu_;
+  Block steps_;
+  Loc loc_;
 };
 
 }  // namespace
 
 Block split_dots(const Block& body, Cpu cpu) {
-  if (cpu.has(Cpu::Avx512Vnni) ||
-      !any_node(body, [](const Expr& e) { return e->op == Op::DotU8I8; }))
-    return body;
-  const Splitter split(body, cpu);
-  return rewrite(body, [&](const Stmt& stmt) { return Block{map_exprs(stmt, split)}; });
+  const auto is_dot = [](const Expr& e) { return e->op == Op::DotU8I8; };
+  if (cpu.lanes() == 1 || cpu.has(Cpu::Avx512Vnni) || !any_node(body, is_dot)) return body;
+  Splitter splitter(body, cpu);
+  return rewrite(body, [&](const Stmt& stmt) -> Replacement {
+    if (stmt.as<Let>() == nullptr && stmt.as<Store>() == nullptr) return std::nullopt;
+    return splitter.run(stmt);
+  });
 }
 
 }  // namespace tilewright::cpu

@@ -338,6 +338,8 @@ std::string Values::operator()(const Expr& e) {
                              : text;
     }
     case Op::Splat:
+      if (e->args.size() > 1)
+        return format("{}({})", prelude_.use("reload", type), place(e->args[0]));
       return format("{}({})", prelude_.use("splat", held_as(type)),
                     type.is_bool() ? "-" + operand(e->args[0]) : first());
     case Op::LaneNumbers: {

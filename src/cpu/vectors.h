@@ -3,7 +3,8 @@
 // From `flatten_accesses` on, the operands of an access are its offset alone. A load or an address
 // whose type has lanes stands for that many neighbours, and may have two more operands: a mask, and
 // then each lane's own distance from the offset. Masked lanes load zero. A `Select` on a mask
-// evaluates both its sides. A local buffer whose type has lanes is an array of vectors.
+// evaluates both its sides. A `Splat` of a load that has a second operand is read at each use.
+// A local buffer whose type has lanes is an array of vectors.
 #pragma once
 
 #include "cpu/aliasing.h"

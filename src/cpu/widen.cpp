@@ -343,7 +343,9 @@ std::optional<Block> widen(const For& loop, int lanes, const Place& place, const
   Block body = widener.run(use_up_facts(trip, inside), {});
   if (widener.failed) return std::nullopt;
   Block result = std::move(widener.before);
-  result.emplace_back(For{step, steps, std::move(body), loop.kind}, loc);
+  // Without a loop of one trip, the one around it is innermost, and gets prefetches.
+  result.push_back(is_const(steps, 1) ? Stmt{If{true, substitute(body, {{step, 0}})}, loc}
+                                      : Stmt{For{step, steps, std::move(body), loop.kind}, loc});
   append(result, widener.after);
   return result;
 }
