@@ -50,7 +50,7 @@ def sparse():
         yield case, taken, {"FlashMLA": ratio * control / CONTROL, "FlashMLA unscaled": ratio}
 
 
-@tilewright.jit
+@tilewright.jit(pass_configs={"tl.disable_thread_storage_sync": True})
 def gather_only(dim, slots, blocks):
     """Brings each query's rows to shared memory, three steps of 64 at a time, and does no more."""
 

@@ -235,7 +235,10 @@ void Call::run(LazyKernel& kernel, std::span<const Operand> operands) {
   try {
     kernel.get(options_.caller).launch(arguments, options_);
   } catch (CompileError& error) {
-    const TensorView first = std::get<Strided>(operands[0]).view();
+    const auto is_tensor = [](const Operand& each) {
+      return std::holds_alternative<Strided>(each) && !std::get<Strided>(each).is_absent();
+    };
+    const TensorView first = std::get<Strided>(*std::ranges::find_if(operands, is_tensor)).view();
     throw std::move(error).note(loc(), format("`{}` needs this kernel for {} of shape ({})", name(),
                                               first.type.name(), fmt::join(first.shape, ", ")));
   }

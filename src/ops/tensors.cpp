@@ -74,6 +74,15 @@ Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
   return heads;
 }
 
+Strided as_single(Call& call, std::string_view name, const TensorView& tensor) {
+  static constexpr std::array<int64_t, 1> kOne{1};
+  if (std::ranges::any_of(tensor.shape, [](int64_t extent) { return extent != 1; }))
+    call.expect_shape(name, tensor, {1}, "or be a scalar");
+  return call
+      .matrix(name, {tensor.data, tensor.type, kOne, nullptr, tensor.device}, std::array{f32})
+      .flat();
+}
+
 bool suits_tma(const Strided& tensor) {
   const auto is_aligned = [&](int64_t count) {
     return count > 0 && count * tensor.type.bytes() % 16 == 0;

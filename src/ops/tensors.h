@@ -14,6 +14,8 @@ Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
 /// As a dense matrix of `i32`.
 Strided as_indices(Call& call, std::string_view name, const TensorView& tensor);
 Strided as_page_table(Call& call, const TensorView& table, int64_t sequences);
+/// One `f32`, with any number of dimensions.
+Strided as_single(Call& call, std::string_view name, const TensorView& tensor);
 
 Strided dense_tensor(void* data, Type type, DeviceId device, const Shape& shape);
 /// The memory of a dense `Array` or `Strided`, in another shape.

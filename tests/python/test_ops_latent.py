@@ -16,7 +16,7 @@ from latent import (
     packed_cache,
     sparse_inputs,
 )
-from tilewright import ArgumentError, ops
+from tilewright import ArgumentError, CompileError, ops
 
 BF16, F16 = torch.bfloat16, torch.float16
 full = pytest.mark.full
@@ -231,6 +231,26 @@ def test_hoppers_kernels_spill_nothing(monkeypatch):
     assert ops.precompile(calls) == []
 
 
+@full
+def test_after_precompile_no_size_compiles(target):
+    def calls(batch, queries, entries):
+        q, pool = normal(batch, queries, 8, 128), normal(3, 16, 128)
+        table, lengths = torch.zeros(batch, entries).int(), torch.ones(batch).int()
+        ops.attention(q, *[pool[:, :, None]] * 2, key_lengths=lengths, page_table=table)
+        ops.latent_attention(q, pool, 128, key_lengths=lengths, page_table=table, split_keys=True)
+        return ops.sparse_decode(q, pool, table[:, None].repeat(1, queries, 1), 128)
+
+    ops.precompile(lambda: calls(1, 1, 64))
+    ops.forbid_compiling()
+    try:
+        for sizes in [(2, 1, 33), (1, 5, 1)]:
+            assert calls(*sizes).shape == (*sizes[:2], 8, 128)
+        with pytest.raises(CompileError, match="`index_scores` needs this kernel"):
+            ops.index_scores(normal(2, 7, 48), normal(9, 48), torch.ones(2, 7))
+    finally:
+        ops.forbid_compiling(False)
+
+
 def test_bad_arguments_are_named(sim):
     q, kv, indices = sparse_inputs(2, 3, 9, 4, 576, 5)
     cache, _ = packed_cache(2, 4, 656)
@@ -257,6 +277,7 @@ def test_bad_arguments_are_named(sim):
         (lambda: decode(q, cache, indices, extra_cache=cache), "go together"),
         (lambda: decode(q, cache, indices, extra_cache=kv, extra_indices=indices), "uint8"),
         (lambda: dense(q, kv, page_table=indices[0]), "needs `key_lengths`"),
+        (lambda: decode(q.half(), cache, indices), "`q` must be bfloat16"),
         (lambda: dense(q, kv[:1]), "1 sequences, but `q` has 2"),
         (lambda: dense(q, kv, kv_descale=torch.ones(2)), "`kv_descale`"),
     ]:

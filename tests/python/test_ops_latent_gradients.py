@@ -117,6 +117,13 @@ def test_published_cases(hardware, batch, queries, keys, heads, dim, value_dim, 
     check(*sparse_inputs(batch, queries, keys, heads, dim, slots, dtype), value_dim, sinks)
 
 
+def test_rows_too_wide_for_the_gpu_are_refused(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "sim:sm_86")
+    q, kv, indices = sparse_inputs(1, 3, 9, 4, 1280, 5)
+    with pytest.raises(ArgumentError, match="1280 columns do not fit"):
+        ops.sparse_attention_backward(q, q, kv, indices, q, torch.zeros(1, 3, 4))
+
+
 def test_bad_arguments_are_named(sim):
     q, kv, indices = sparse_inputs(1, 3, 9, 4, 64, 5)
     lse = torch.zeros(1, 3, 4)

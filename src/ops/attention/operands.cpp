@@ -63,8 +63,7 @@ AttentionOperands::AttentionOperands(KernelBuilder& kernel, const AttentionForm&
       k(declare_heads(kernel, "k", form.kv, declare_sizes(kernel, "k"), form.dim)),
       v(declare_heads(kernel, "v", form.kv, k.shape(), form.value_dim)),
       sequences(kernel.scalar("sequences", i32)),
-      page_table(
-          kernel.input("page_table", i32, {kernel.dynamic("tables"), kernel.dynamic("pages")})),
+      page_table(kernel, "page_table"),
       behind(kernel.scalar("behind", i32)),
       ahead(kernel.scalar("ahead", i32)),
       scale(kernel.scalar("scale", f32)),
@@ -80,7 +79,7 @@ AttentionOperands::AttentionOperands(KernelBuilder& kernel, const AttentionForm&
 
 Span AttentionOperands::room_for_keys(const Expr& sequence) const {
   if (form.packs_keys) return packed_keys_.span(sequence);
-  return {sequence, 0, form.page > 0 ? page_table.shape()[1] * form.page : k.shape()[1]};
+  return {sequence, 0, form.page > 0 ? page_table.columns() * form.page : k.shape()[1]};
 }
 
 Sequence AttentionOperands::sequence(const Expr& number) const {

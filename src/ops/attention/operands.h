@@ -1,6 +1,7 @@
 // What all the kernels of attention are compiled for, and are given.
 #pragma once
 
+#include "ops/index_table.h"
 #include "ops/parameters.h"
 
 namespace tilewright::ops {
@@ -100,7 +101,7 @@ class AttentionOperands {
   AttentionForm form;
   Tensor q, k, v;
   Expr sequences;
-  Tensor page_table;
+  IndexTable page_table;
   Expr behind, ahead;  ///< A query that stands at key `p` sees from `p - behind` to `p + ahead`.
   Expr scale, cap;
   Expr group;  ///< The heads of `q` for each of `k`.

@@ -21,10 +21,12 @@ Cache::Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& fo
     : form(form),
       pages(kernel.scalar(name + "_pages", i32)),
       rows(kernel.scalar(name + "_rows", i32)),
-      floats_(declare_memory(kernel, name, form.floats, form.format.dim - form.format.coded, form.grain)),
+      floats_(declare_memory(kernel, name, form.floats, form.format.dim - form.format.coded,
+                             form.grain)),
       codes_(declare_memory(kernel, name + "_codes", e4m3, form.format.coded, form.grain)),
       scales_(declare_memory(kernel, name + "_scales", form.format.scale,
-                             form.format.scale_bytes / form.format.scale.bytes(), form.scales_grain())),
+                             form.format.scale_bytes / form.format.scale.bytes(),
+                             form.scales_grain())),
       by_page_(kernel.scalar(name + "_by_page", i64)),
       by_row_(kernel.scalar(name + "_by_row", i32)),
       by_group_(kernel.scalar(name + "_by_group", i64)) {}
@@ -41,7 +43,8 @@ Cache::Row Cache::row(const Expr& is_valid, const Expr& start, const Expr& index
   const Expr offset = if_valid(start + cast(i64, index) * by_row_);
   if (form.format.has_scales_inside) return {offset, offset};
   const int grain = form.scales_grain();
-  return {offset, if_valid(start * (form.grain / grain) + index * (form.format.scale_bytes / grain))};
+  return {offset,
+          if_valid(start * (form.grain / grain) + index * (form.format.scale_bytes / grain))};
 }
 
 Cache::Row Cache::numbered_row(const Expr& number) const {

@@ -55,7 +55,9 @@ class Cache {
   Row numbered_row(const Expr& number) const;
 
   Element code(const Row& row, const Expr& column) const { return codes_(row.offset, column); }
-  Element scale(const Row& row, const Expr& group) const { return scales_(row.scales_offset, group); }
+  Element scale(const Row& row, const Expr& group) const {
+    return scales_(row.scales_offset, group);
+  }
   Element uncoded(const Row& row, const Expr& column) const {
     return floats_(row.offset, column - form.format.coded);
   }

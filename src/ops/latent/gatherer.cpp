@@ -151,7 +151,8 @@ void Gatherer::copy_codes(const Cache& from, const Cache::Row& row, const Expr& 
   }
   for (int left = format.coded; left < format.dim; left += 4 * kFloatRun) {
     const Expr column = left + lane() % 4 * kFloatRun;
-    start_thread_copy(from.uncoded(row, column), block_.slots(slot, coded_row(), column), kFloatRun);
+    start_thread_copy(from.uncoded(row, column), block_.slots(slot, coded_row(), column),
+                      kFloatRun);
   }
 }
 

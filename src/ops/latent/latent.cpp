@@ -2,6 +2,7 @@
 #include "ops/attention/incoming.h"
 #include "ops/latent/kernels.h"
 #include "ops/latent/problem.h"
+#include "support/check.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
@@ -10,17 +11,19 @@ namespace {
 constexpr std::array kHalves{bf16, f16};
 
 /// The largest whose tiles fit, if there are `copies` of the rows' tile.
-LatentTiling tiling_for(const LatentProblem& p, const Target& target, int copies) {
-  if (target.kind == Target::Host) return {p.rows <= 16 && !p.form.is_sparse ? 16 : 64, kStep};
+LatentTiling tiling_for(const Call& call, const LatentProblem& p, int copies) {
+  const Target& target = call.machine().target;
+  if (target.kind == Target::Host) return {p.heads() <= 16 ? 16 : 64, kStep};
   const int64_t row_bytes = int64_t{2} * LatentTile::width(p.form);
   const int64_t of_values = int64_t{2} * LatentTile::padded(p.form.value_dim);
-  for (const LatentTiling t : {LatentTiling{64, 64}, {64, 32}, {32, 32}, {16, 32}}) {
+  for (const LatentTiling t : {LatentTiling{64, 64}, {64, 32}, {32, 32}, {16, 32}, {16, 16}}) {
     const int64_t of_weights = copies * t.rows * t.keys * 2;
     if ((t.rows + t.keys) * row_bytes + (copies - 1) * t.rows * of_values + of_weights + 2560 <=
         target.gpu.shared_bytes())
       return t;
   }
-  return {16, 16};
+  call.refuse(
+      format("rows of {} columns do not fit the shared memory of {}", p.form.dim(), target.str()));
 }
 
 /// Where lengths are unknown, some lines are likely to be much longer than others.
@@ -38,7 +41,7 @@ void launch_forward(Call& call, const LatentProblem& p, const Attended& attended
   const bool is_cpu = machine.target.kind == Target::Host;
   const bool is_staged =
       !is_cpu && machine.target.gpu.is_hopper() && StagedLatentRecipe::takes(p.form);
-  const LatentTiling tiling = tiling_for(p, machine.target, 1);
+  const LatentTiling tiling = tiling_for(call, p, 1);
   Teams teams =
       Teams::of_tiles(p.lists, p.rows, is_staged ? StagedLatentRecipe::kRows : tiling.rows);
   const int64_t lines = teams.count;
@@ -75,7 +78,7 @@ Attended attend(Call& call, const LatentProblem& p, const TensorView& q,
   Attended attended{call.output(p.form.type(), with_columns(q, p.form.value_dim)),
                     call.output(f32, rows_of(q))};
   if (as_matrix(attended.out).is_empty()) return attended;
-  if (!call.is_rehearsal() || splits) {
+  if (!call.is_rehearsal() || splits == false) {
     launch_forward(call, p, attended, splits);
     return attended;
   }
@@ -135,7 +138,7 @@ SparseGradients sparse_attention_backward(const TensorView& d_out, const TensorV
   }
 
   const Target& target = call.machine().target;
-  const LatentTiling tiling = tiling_for(p, target, 2);
+  const LatentTiling tiling = tiling_for(call, p, 2);
   const bool is_hopper = target.kind != Target::Host && target.gpu.is_hopper() &&
                          tiling == LatentTiling{64, 64} && value_dim % 64 == 0 &&
                          p.form.dim() % 64 == 0;

@@ -7,10 +7,8 @@
 namespace tilewright::ops {
 namespace {
 
-Tensor declare_numbers(KernelBuilder& kernel, const std::string& name, int rank) {
-  std::vector<Expr> shape{kernel.dynamic(name + "_rows")};
-  if (rank > 1) shape.push_back(kernel.dynamic(name + "_columns"));
-  return kernel.input(name, i32, shape);
+Tensor declare_lengths(KernelBuilder& kernel, const std::string& name) {
+  return kernel.input(name, i32, {kernel.dynamic(name + "_count")});
 }
 
 Expr is_below(const Expr& number, const Expr& limit) {
@@ -39,10 +37,10 @@ LatentOperands::LatentOperands(KernelBuilder& kernel, const LatentForm& form)
       bands(kernel.scalar("bands", i32)),
       band_rows(kernel.scalar("band_rows", i32)),
       ahead_(kernel.scalar("ahead", i32)),
-      indices_(declare_numbers(kernel, "indices", 2)),
-      extra_indices_(declare_numbers(kernel, "extra_indices", 2)),
-      lengths_(declare_numbers(kernel, "lengths", 1)),
-      extra_lengths_(declare_numbers(kernel, "extra_lengths", 1)),
+      indices_(kernel, "indices"),
+      extra_indices_(kernel, "extra_indices"),
+      lengths_(declare_lengths(kernel, "lengths")),
+      extra_lengths_(declare_lengths(kernel, "extra_lengths")),
       lists_per_length_(kernel.scalar("lists_per_length", i32)),
       lists_per_extra_length_(kernel.scalar("lists_per_extra_length", i32)),
       q_descale_(kernel.input("q_descale", f32, {1})),
@@ -58,17 +56,17 @@ Line LatentOperands::line(const Expr& number) const {
   const int page = form.cache.page;
   if (!form.is_sparse) {
     const Expr length =
-        used(form.has_lengths, lengths_, 1, page > 0 ? indices_.shape()[1] * page : cache.rows);
+        used(form.has_lengths, lengths_, 1, page > 0 ? indices_.columns() * page : cache.rows);
     line.diagonal = let("diagonal", length - queries + ahead_);
     const Expr last_query = trunc_div(min(line.row + band_rows, rows) - 1, heads);
     line.count = let("count", clamp(line.diagonal + last_query + 1, 0, length));
     line.start = let("start", cache.start(line.list));
     return line;
   }
-  line.count = used(form.has_lengths, lengths_, lists_per_length_, indices_.shape()[1]);
+  line.count = used(form.has_lengths, lengths_, lists_per_length_, indices_.columns());
   if (form.extra_cache) {
     line.extra_count = used(form.has_extra_lengths, extra_lengths_, lists_per_extra_length_,
-                            extra_indices_.shape()[1]);
+                            extra_indices_.columns());
   }
   if (page > 0) return line;
   const Expr token = let("token", trunc_div(line.list, groups));
@@ -88,7 +86,8 @@ Expr LatentOperands::entry(const Line& line, const Expr& key) const {
     beyond = select(is_below(own, line.extra_count), extra_indices_(line.list, own), -1);
   }
   const int page = form.is_sparse ? 1 : form.cache.page;
-  return select(key<line.count, page> 0 ? Expr(indices_(line.list, key / page)) : 0, beyond);
+  const Expr own = page > 0 ? indices_(line.list, key / page) : 0;
+  return select(key < line.count, own, beyond);
 }
 
 void LatentOperands::with_cache(const Line& line, const Expr& key,
@@ -143,7 +142,8 @@ void LatentOperands::record(const Destination& to, const Expr& i, const Expr& to
     part_sums(to.part, to.in_band + i, 0) = top;
     part_sums(to.part, to.in_band + i, 1) = sum;
   };
-  deliver(to, [&] { lse(to.list, to.row + i) = log_sum_exp(top, sum); }, in_part);
+  deliver(
+      to, [&] { lse(to.list, to.row + i) = log_sum_exp(top, sum); }, in_part);
 }
 
 Expr LatentOperands::factor(const Destination& to, const Expr& i, const Expr& top,

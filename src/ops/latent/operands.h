@@ -6,6 +6,7 @@
 // a *line* of work.
 #pragma once
 
+#include "ops/index_table.h"
 #include "ops/latent/cache.h"
 
 namespace tilewright::ops {
@@ -93,7 +94,7 @@ class LatentOperands {
 
   /// How far beyond its own position a query sees.
   Expr ahead_;
-  Tensor indices_, extra_indices_;  ///< The former may be a page table.
+  IndexTable indices_, extra_indices_;  ///< The former may be a page table.
   Tensor lengths_, extra_lengths_;
   Expr lists_per_length_, lists_per_extra_length_;
   Tensor q_descale_, kv_descale_;

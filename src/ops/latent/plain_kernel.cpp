@@ -45,8 +45,9 @@ void attend(const LatentOperands& o, const LatentJob& job, const Expr& in_band, 
     factor(i) = o.factor(to, i, top(i), softmax.sum(i));
   }
   for (auto [i, d] : parallel(rows, columns)) total(i, d) *= factor(i);
-  o.deliver(to, [&] { copy(total, o.out(to.list, to.row, left)); },
-            [&] { copy(total, o.parts(to.part, in_band, left)); });
+  o.deliver(
+      to, [&] { copy(total, o.out(to.list, to.row, left)); },
+      [&] { copy(total, o.parts(to.part, in_band, left)); });
 }
 
 }  // namespace

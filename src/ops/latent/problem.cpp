@@ -25,11 +25,15 @@ int64_t grain_of(const Strided& x) {
 
 /// The bytes from `first` to `end` of each row, as a `Cache` takes them. The last row starts `last`
 /// bytes into the memory.
-Strided row_at_each_grain(const Strided& memory, int64_t last, Type type, int64_t first, int64_t end,
-                          int64_t grain) {
+Strided row_at_each_grain(const Strided& memory, int64_t last, Type type, int64_t first,
+                          int64_t end, int64_t grain) {
   if (first == end) return {};
-  return {static_cast<char*>(memory.data) + first, type, memory.device, 2,
-          {last / grain + 1, (end - first) / type.bytes()}, {grain / type.bytes(), 1}};
+  return {static_cast<char*>(memory.data) + first,
+          type,
+          memory.device,
+          2,
+          {last / grain + 1, (end - first) / type.bytes()},
+          {grain / type.bytes(), 1}};
 }
 
 void append(std::vector<Operand>& all, const CacheMemory& m) {
@@ -72,7 +76,8 @@ LatentProblem::LatentProblem(Call& call, const TensorView& q, int64_t value_dim,
   }
   if (matrix.is_empty()) return;
   const int64_t stride = 2 * matrix.strides[0];
-  q_ = {.floats = row_at_each_grain(matrix, (matrix.rows() - 1) * stride, form.type(), 0, 2 * dim, grain),
+  q_ = {.floats =
+            row_at_each_grain(matrix, (matrix.rows() - 1) * stride, form.type(), 0, 2 * dim, grain),
         .by_row = stride / grain};
 }
 
@@ -128,11 +133,13 @@ CacheForm LatentProblem::use_memory(Source& source, const std::string& name,
   const int64_t last_page = (x.shape[0] - 1) * m.by_page * found.grain;
   const int64_t last =
       last_page + ((x.shape[1] - 1) * m.by_row + (x.shape[2] - 1) * m.by_group) * found.grain;
-  m.floats = row_at_each_grain(x, last, form.type(), f.floats_offset_bytes(), f.row_bytes(), found.grain);
+  m.floats =
+      row_at_each_grain(x, last, form.type(), f.floats_offset_bytes(), f.row_bytes(), found.grain);
   m.codes = row_at_each_grain(x, last, e4m3, 0, f.coded, found.grain);
   const int64_t scales = f.has_scales_inside ? f.coded : page * f.row_bytes();
-  m.scales = row_at_each_grain(x, f.has_scales_inside ? last : last_page + (page - 1) * f.scale_bytes,
-                               f.scale, scales, scales + f.scale_bytes, found.scales_grain());
+  m.scales =
+      row_at_each_grain(x, f.has_scales_inside ? last : last_page + (page - 1) * f.scale_bytes,
+                        f.scale, scales, scales + f.scale_bytes, found.scales_grain());
   return found;
 }
 
@@ -154,17 +161,8 @@ void LatentProblem::use_sequences(const TensorView& kv, const LatentOptions& opt
   } else if (kv.shape[0] != batch_) {
     call_.refuse(format("`kv` has {} sequences, but `q` has {}", kv.shape[0], batch_));
   }
-  const auto descale = [&](const char* name, const MaybeTensor& given) {
-    if (!given) return Strided();
-    static constexpr std::array<int64_t, 1> kOne{1};
-    if (std::ranges::any_of(given->shape, [](int64_t extent) { return extent != 1; }))
-      call_.expect_shape(name, *given, {1}, "or be a scalar");
-    return call_
-        .matrix(name, {given->data, given->type, kOne, nullptr, given->device}, std::array{f32})
-        .flat();
-  };
-  q_descale_ = descale("q_descale", options.q_descale);
-  kv_descale_ = descale("kv_descale", options.kv_descale);
+  if (options.q_descale) q_descale_ = as_single(call_, "q_descale", *options.q_descale);
+  if (options.kv_descale) kv_descale_ = as_single(call_, "kv_descale", *options.kv_descale);
   form.has_q_descale = options.q_descale.has_value();
   form.has_kv_descale = options.kv_descale.has_value();
 }
@@ -209,6 +207,7 @@ void LatentProblem::use_pools(const TensorView& cache, const TensorView& indices
     if (given.type == e4m3 || given.type == i8) given.type = u8;
     return given;
   };
+  if (as_bytes(cache).type == u8) call_.expect_type("q", given_type_, std::array{bf16});
   const std::vector types = given_type_ == bf16 ? std::vector{bf16, u8} : std::vector{given_type_};
   form.cache = use_memory(source_, "cache", as_bytes(cache), types, true);
   use_lists(source_, "", indices, options.lengths);
@@ -233,10 +232,27 @@ std::vector<Operand> LatentProblem::operands(const Teams& teams,
                                              const LatentResults& results) const {
   std::vector<Operand> all{results.out, results.lse, results.parts, results.part_sums};
   for (const CacheMemory* memory : {&q_, &source_.memory, &extra_.memory}) append(all, *memory);
-  all.insert(all.end(), {heads_, queries_, groups_, scale_, teams.bands, teams.band_rows, ahead_,
-                         source_.indices, extra_.indices, source_.lengths, extra_.lengths,
-                         source_.lists_per_length, extra_.lists_per_length, q_descale_, kv_descale_,
-                         sinks, teams.count, teams.members, results.plan});
+  all.insert(all.end(), {heads_,
+                         queries_,
+                         groups_,
+                         scale_,
+                         teams.bands,
+                         teams.band_rows,
+                         ahead_,
+                         source_.indices.flat(),
+                         source_.indices.columns(),
+                         extra_.indices.flat(),
+                         extra_.indices.columns(),
+                         source_.lengths,
+                         extra_.lengths,
+                         source_.lists_per_length,
+                         extra_.lists_per_length,
+                         q_descale_,
+                         kv_descale_,
+                         sinks,
+                         teams.count,
+                         teams.members,
+                         results.plan});
   return all;
 }
 

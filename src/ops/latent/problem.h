@@ -38,6 +38,7 @@ class LatentProblem {
   void use_pools(const TensorView& cache, const TensorView& indices,
                  const SparseDecodeOptions& options);
 
+  int64_t heads() const { return heads_; }
   /// The most that a line has.
   int64_t steps() const;
   /// Those that `LatentOperands` and `LatentSchedule` declare.

@@ -137,7 +137,9 @@ class Indexer {
       if (x->extra) call.refuse(format("`{}` has only codes and scales", name));
     }
     if (columns_of(k) != columns_of(q))
-      call.refuse(format("`k` has {} columns, but `q` has {}", columns_of(k), columns_of(q)));
+      call.refuse(format(
+          "`k` has {} columns, but `q` has {}{}", columns_of(k), columns_of(q),
+          is_fp4(k) ? ". Bytes are pairs of e2m1: give e4m3 and its scales as two views" : ""));
     call.expect_within("q.shape[-2]", q.shape[q.shape.size() - 2], 1, kMostHeads);
     if (columns_of(q) < 1 || columns_of(q) > kMostColumns)
       call.refuse(
