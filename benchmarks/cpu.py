@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import ctypes
 import functools
 import os
@@ -25,6 +26,7 @@ ONEDNN_NAMES = {"avx2": "AVX2", "avx512": "AVX512_CORE", "avx512_vnni": "AVX512_
 ONEDNN_NAMES["avx512_bf16"] = "AVX512_CORE_BF16"
 SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 2001, 1500)]
 OUT_OF_CACHE = 16384, 7168
+OUT_OF_CACHE_BYTES = 512 << 20
 WEIGHT = 14336, 4096
 
 
@@ -243,6 +245,42 @@ def time_route(_: argparse.Namespace) -> None:
     compare("route, top 8 of 256, torch", "GB/s", ours, peer)
 
 
+def time_gguf(arguments: argparse.Namespace) -> None:
+    import torch
+
+    sys.path.insert(0, str(EXAMPLES.parent / "tests" / "python"))
+    from gguf_weights import assert_product, decoded, random_blocks
+    from tilewright import ops
+
+    (n, k), tokens = WEIGHT, 128
+    a, b = torch.ones(tokens, k, dtype=torch.uint8), torch.ones(n, k, dtype=torch.int8)
+    c = torch.empty(tokens, n, dtype=torch.int32)
+    products = OneDnn(arguments.onednn).ways_of_bytes(a, b.T, c)
+    memory, libc = torch.ones(OUT_OF_CACHE_BYTES, dtype=torch.uint8), ctypes.CDLL(None)
+    reads = [
+        lambda: libc.memchr(ctypes.c_void_p(memory.data_ptr()), 0, ctypes.c_size_t(len(memory))),
+        lambda: memory.view(torch.float32).sum(),
+    ]
+
+    def one(name: str) -> None:
+        given, x = random_blocks(name, n, k), torch.randn(tokens, k)
+        weights = [ops.prepare_weight(given, f"gguf_{name}")]
+        size = weights[0].nbytes
+        weights += [copy.copy(weights[0]) for _ in range(OUT_OF_CACHE_BYTES // size)]
+        for rows in (x, x[:1]):
+            y = ops.linear(rows, weights[0], out_dtype=torch.float32)
+            assert_product(y[:, -64:], rows, decoded(name, given)[-64:], name)
+        ours = len(weights) * size, lambda: [ops.linear(x[:1], each) for each in weights]
+        compare(f"{name}, 1 x {n} x {k}, a plain read", "GB/s", ours, (len(memory), *reads))
+        work = 2 * tokens * n * k
+        ours = work, lambda: ops.linear(x, weights[0])
+        compare(f"{name}, {tokens} x {n} x {k}, oneDNN's int8", "GOP/s", ours, (work, *products))
+
+    for name in arguments.formats:
+        one(name)
+    assert (c == k).all()
+
+
 def time_compile(_: argparse.Namespace) -> None:
     import tilewright
 
@@ -277,6 +315,7 @@ def main() -> None:
     parser.add_argument("--variant", help="by default, this processor's")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--onednn", default="libdnnl.so.3")
+    parser.add_argument("--formats", nargs="+", default=["q4_0", "q4_k", "q8_0", "tq2_0"])
     arguments = parser.parse_args()
 
     import tilewright

@@ -3,10 +3,13 @@
 Weights are read once, so a plain read of them takes their bytes over the memory limit.
 """
 
+import itertools
+
 import torch
 
 import references as ref
 from formats import FOUR_BITS, checkpoint, packed
+from gguf_weights import assert_product, decoded, random_blocks
 from tilewright import ops
 from timing import H100_BYTES_PER_MICROSECOND, rotate, rotation_microseconds
 
@@ -73,6 +76,16 @@ def four_bits_64():
 
 def four_bits_prefill():
     return four_bits((LONG,))
+
+
+def gguf():
+    for name, (n, k) in itertools.product(("q4_0", "q4_k", "q6_k", "q8_0"), WEIGHTS):
+        given, x = random_blocks(name, n, k), normal(1, k)
+        weights = rotate(lambda g=given, name=name: [ops.prepare_weight(g, f"gguf_{name}")])
+        y = ops.linear(x, *weights[0], out_dtype=torch.float32)
+        assert_product(y[:, -64:], x, decoded(name, given[-64:]))
+        taken = rotation_microseconds(lambda w, x=x: ops.linear(x, w), weights)
+        yield (name, n, k), taken, {f"a read, in {name}": reading(*weights[0]) / taken}
 
 
 def fp8_experts(count, n, k):
@@ -148,5 +161,6 @@ def moe():
 
 
 SUITES = [
-    integers, four_bits_decode, four_bits_64, four_bits_prefill, contiguous, masked, route, moe,
+    integers, four_bits_decode, four_bits_64, four_bits_prefill, gguf, contiguous, masked, route,
+    moe,
 ]  # fmt: skip

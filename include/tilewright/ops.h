@@ -139,7 +139,8 @@ struct PrepareOptions {
 };
 
 /// Quantises floats, or copies anything else. The formats are `fp8_block`, `fp8_tensor`, `fp8_row`,
-/// `int8`, `ternary`, `int4`, `mxfp4` and `nvfp4`.
+/// `int8`, `ternary`, `int4`, `mxfp4` and `nvfp4`. Those of GGUF, such as `gguf_q4_k`, take N rows
+/// of bytes.
 PreparedWeight prepare_weight(const Weight& weight, std::string_view format,
                               const PrepareOptions& = {}, const LaunchOptions& = {},
                               const Loc& = {});

@@ -3,6 +3,7 @@
 #include <nanobind/stl/function.h>
 
 #include "call.h"
+#include "ops/gguf/panels.h"
 #include "ops/library.h"
 #include "ops/product/schedule.h"
 #include "ops/quantize/quantize.h"
@@ -114,6 +115,12 @@ nb::tuple quantized_layout(int64_t columns, std::string_view format, std::option
                         pieces(columns, scheme.group));
 }
 
+int64_t columns_in_blocks(std::string_view format, int64_t row_bytes) {
+  const ops::Checker call("prepare_weight", Loc::unknown());
+  const ops::BlockFormat* blocks = ops::block_format(call, format);
+  return blocks != nullptr ? ops::columns_in(call, *blocks, row_bytes) : 0;
+}
+
 void force_schedule(const std::optional<std::array<int, 9>>& numbers) {
   if (!numbers) return ops::force_schedule({});
   const auto [rows, columns, split, residents, tall, wide, clusters, lead, rows_at_once] = *numbers;
@@ -135,6 +142,7 @@ void bind_operators(nb::module_& module) {
   module.def("set_library_folders", ops::set_library_folders);
   module.def("quantized_layout", quantized_layout, nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg());
+  module.def("columns_in_blocks", columns_in_blocks);
   module.def("precompile", precompile);
   module.def("forbid_compiling", forbid_compiling);
   module.def("force_schedule", force_schedule, nb::arg().none());

@@ -38,7 +38,8 @@ size_t count_fixed(const Block& body, const std::vector<Binding>& bases) {
     if (!is_call(stmt, Intrinsic::Wgmma)) return;
     for (const Expr& operand : std::span(stmt.as<Call>()->args).subspan(1, 2)) {
       const auto is_it = [&](const Expr& other) { return same(operand, other); };
-      if (operand->op != Op::Address && !any_node(operand, varies) && std::ranges::none_of(found, is_it))
+      if (operand->op != Op::Address && !any_node(operand, varies) &&
+          std::ranges::none_of(found, is_it))
         found.push_back(operand);
     }
   });
@@ -53,12 +54,14 @@ Block renew_bases(const Block& block, const std::vector<Binding>& bases) {
     if (is_call(stmt, Intrinsic::WgmmaFence)) {
       renewed.clear();
       const auto is_wgmma = [](const Stmt& next) { return is_call(next, Intrinsic::Wgmma); };
-      const Block gemm(&stmt + 1, std::find_if_not(&stmt + 1, block.data() + block.size(), is_wgmma));
+      const Block gemm(&stmt + 1,
+                       std::find_if_not(&stmt + 1, block.data() + block.size(), is_wgmma));
       for (const Binding& base : bases) {
         if (!uses(gemm, base.var)) continue;
         renewed.push_back({base.var, make_var("tile")});
-        result.push_back(make_call(Intrinsic::ShuffleIndex, {base.var, 0, kWarpSize, make_int(u32, -1)},
-                                   stmt.loc(), renewed.back().value));
+        result.push_back(make_call(Intrinsic::ShuffleIndex,
+                                   {base.var, 0, kWarpSize, make_int(u32, -1)}, stmt.loc(),
+                                   renewed.back().value));
       }
     }
     const Stmt inner = map_blocks(stmt, [&](const Block& own) { return renew_bases(own, bases); });

@@ -3,6 +3,7 @@
 #include "ops/attention/reference.h"
 #include "ops/entries.h"
 #include "ops/experts/reference.h"
+#include "ops/gguf/reference.h"
 #include "ops/norm/reference.h"
 #include "ops/product/reference.h"
 #include "ops/quantize/reference.h"
@@ -234,6 +235,7 @@ std::vector<Operator> products() {
          prepare_weight(weight(v), word(v[5]), {maybe<int64_t>(v[6])}, launch, loc);
        },
        [](Known v) {
+         if (auto panels = panels_reference(weight(v), word(v[5]))) return *panels;
          return prepare_weight_reference(weight(v), word(v[5]), maybe<int64_t>(v[6]));
        },
        typical_prepare_weight},
@@ -246,8 +248,10 @@ std::vector<Operator> products() {
                 launch, loc);
        },
        [](Known v) {
-         return linear_reference(activations(v), multiplier(v),
-                                 {maybe<Matrix>(v[kBias]), word(v[kActivation]), linear_result(v)});
+         const Epilogue epilogue{maybe<Matrix>(v[kBias]), word(v[kActivation]), linear_result(v)};
+         const KnownOperand w = weight(v.subspan(kOfActivations));
+         if (auto blocks = linear_of_blocks_reference(tensor(v[0]), w, epilogue)) return *blocks;
+         return linear_reference(activations(v), multiplier(v), epilogue);
        },
        typical_linear},
       {"grouped_linear",

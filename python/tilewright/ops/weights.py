@@ -69,12 +69,15 @@ def prepare_weight(
     """Quantises floats, or copies a checkpoint's codes: N x K, or E x N x K for experts.
 
     The formats are `"fp8_block"`, `"fp8_tensor"`, `"fp8_row"`, `"int8"`, `"ternary"`, `"int4"`,
-    `"mxfp4"` and `"nvfp4"`. `group` is for int4: 32, 64 or 128.
+    `"mxfp4"` and `"nvfp4"`. `group` is for int4: 32, 64 or 128. A GGUF format, such as
+    `"gguf_q4_k"`, takes N rows of bytes.
     """
     given = [x.detach() if hasattr(x, "detach") else x for x in weight_arguments(weight)]
     parts = call("prepare_weight", *given, format, group)
     values, scales, _, _, columns = given
-    if columns is None:
+    if columns is None and format.startswith("gguf"):
+        columns = _core.columns_in_blocks(format, values.shape[-1])
+    elif columns is None:
         columns = values.shape[-1] * (1 if scales is None else _CODES_IN_BYTE.get(format, 1))
     return _assemble(format, columns, *parts)
 

@@ -271,12 +271,12 @@ CodedModel weight_model(const KnownOperand& weight) {
 Reference prepare_weight_reference(const KnownOperand& weight, std::string_view name,
                                    std::optional<int64_t> group) {
   const Matrix& given = weight.values;
-  const Format format = format_named(name);
   if (!weight.format.empty() && weight.scales) {
     const Matrix nothing{f32, {0}};
     return {{without_slack(given), without_slack(*weight.scales),
              without_slack(weight.extra.value_or(nothing))}};
   }
+  const Format format = format_named(name);
   const int64_t n = rows_of_each(given);
   Coding coding{format, n};
   if (format == Format::Int4)

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "ops/gguf/panels.h"
 #include "support/integers.h"
 
 namespace tilewright::ops {
@@ -163,6 +164,8 @@ int group_of(Format format, int64_t columns, int64_t groups) {
 }
 
 Matrices read_weight(Call& call, const std::string& name, const Weight& weight) {
+  if (block_format(call, weight.format) != nullptr)
+    call.refuse(fmt::format("`{}` is a GGUF weight, which only `linear` takes", name));
   Matrices w = outline(call, name, weight);
   if (!weight.scales) {
     w.values = call.rows(name, weight.values, std::array{bf16, f16});
@@ -207,13 +210,17 @@ PreparedWeight prepare_weight(const Weight& weight, std::string_view name,
                               const PrepareOptions& options, const LaunchOptions& launch,
                               const Loc& loc) {
   Call call("prepare_weight", weight.values, launch, loc, Call::Always);
-  Matrices w = outline(call, "weight", weight);
-  const Format format = read_format(call, "format", name);
   if (!weight.format.empty()) {
     call.choose("format", name, {weight.format});
     if (options.group) call.refuse("a prepared weight keeps its `group`");
-    return copy_prepared(call, weight, w);
   }
+  if (const BlockFormat* blocks = block_format(call, name)) {
+    if (options.group) call.refuse("only int4 takes a `group`");
+    return prepare_panels(call, *blocks, weight);
+  }
+  Matrices w = outline(call, "weight", weight);
+  const Format format = read_format(call, "format", name);
+  if (!weight.format.empty()) return copy_prepared(call, weight, w);
   Coding coding{format, w.rows};
   if (const int64_t group = options.group.value_or(coding.group); group != coding.group) {
     if (format != Format::Int4) call.refuse("only int4 takes a `group`");

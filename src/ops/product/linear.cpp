@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "ops/gguf/product.h"
 #include "ops/product/left_side.h"
 #include "support/integers.h"
 
@@ -49,6 +50,9 @@ Grouping read_grouping(Call& call, const TensorView& x, int64_t experts,
 Array linear(const Activations& x, const Weight& weight, const LinearOptions& options,
              const LaunchOptions& launch, const Loc& loc) {
   Call call("linear", x.values, launch, loc);
+  if (const BlockFormat* format = block_format(call, weight.format))
+    return linear_of_blocks(call, x, read_panels(call, *format, weight), options,
+                            result_type(x, options.out));
   if (!weight.scales)
     call.refuse("`weight` must come from `prepare_weight`, or be codes and scales");
   Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),

@@ -28,6 +28,18 @@ Tensor declare_b(KernelBuilder& kernel, const Product& product, const Expr& n, c
 
 }  // namespace
 
+Tensor declare_bias(KernelBuilder& kernel, const Product& product, const Expr& m, const Expr& n) {
+  if (product.has_bias_rows) return declare_rows(kernel, "bias", product.bias.value_or(f32), m, n);
+  return kernel.input("bias", product.bias.value_or(f32), {n});
+}
+
+Expr with_bias_and_activation(const Product& product, const Tensor& bias, const Expr& x,
+                              const Expr& row, const Expr& column) {
+  if (!product.bias) return activate(product.activation, x);
+  return activate(product.activation,
+                  x + cast(f32, product.has_bias_rows ? bias(row, column) : bias(column)));
+}
+
 Operands::Operands(KernelBuilder& kernel, const Product& product)
     : product(product),
       m(kernel.dynamic("m")),
@@ -36,8 +48,7 @@ Operands::Operands(KernelBuilder& kernel, const Product& product)
       a(declare_rows(kernel, "a", product.unquantised.value_or(product.operand), m, k)),
       b(declare_b(kernel, product, n, k)),
       out(kernel.input("out", product.out, {m, n})),
-      bias(product.has_bias_rows ? declare_rows(kernel, "bias", *product.bias, m, n)
-                                 : kernel.input("bias", product.bias.value_or(f32), {n})),
+      bias(declare_bias(kernel, product, m, n)),
       a_scales(kernel, "a_scales", product.a_scale),
       b_scales(kernel, "b_scales", product.b_scale),
       group_scales(kernel.input(
@@ -127,9 +138,7 @@ Expr Operands::finish(const Expr& sum, const Corner& corner, const Expr& row, co
   Expr result = cast(f32, sum);
   if (product.has_column_factors) result = result * of_column;
   if (product.has_row_factors) result = result * of_row;
-  if (product.bias)
-    result = result + cast(f32, product.has_bias_rows ? bias(down, across) : bias(across));
-  return activate(product.activation, result);
+  return with_bias_and_activation(product, bias, result, down, across);
 }
 
 void Operands::store(const Expr& result, const Corner& corner, const Expr& row,

@@ -35,6 +35,10 @@ struct Product {
   bool operator==(const Product&) const = default;
 };
 
+Tensor declare_bias(KernelBuilder& kernel, const Product& product, const Expr& m, const Expr& n);
+Expr with_bias_and_activation(const Product& product, const Tensor& bias, const Expr& x,
+                              const Expr& row, const Expr& column);
+
 /// Where a tile of the output starts. The rows from `bottom` on are another's, or do not exist.
 struct Corner {
   Expr top, left, bottom, expert;

@@ -42,10 +42,11 @@ Expected sum_of(Type multiplied, int64_t count, const std::function<double(int64
   return {sum, slack_of_sum(multiplied, static_cast<double>(count), magnitudes, squares)};
 }
 
-/// `like` has the rows of the result.
-Reference product(const Matrix& like, int64_t columns, int64_t depth, Type multiplied,
-                  const Epilogue& epilogue,
-                  const std::function<Expected(int64_t, int64_t)>& sum_at) {
+}  // namespace
+
+Reference product_reference(const Matrix& like, int64_t columns, int64_t depth, Type multiplied,
+                            const Epilogue& epilogue,
+                            const std::function<Expected(int64_t, int64_t)>& sum_at) {
   const auto element = [sum_at, bias = epilogue.bias, is_exact = epilogue.out.is_integer(),
                         activation = std::string(epilogue.activation)](int64_t i, int64_t j) {
     auto [sum, slack] = sum_at(i, j);
@@ -58,8 +59,6 @@ Reference product(const Matrix& like, int64_t columns, int64_t depth, Type multi
   const Outcome result{epilogue.out, like.with_columns(columns), element};
   return {{result}, 2 * result.elements() * static_cast<double>(depth), multiplied};
 }
-
-}  // namespace
 
 Multiplier::Multiplier(const KnownOperand& weight, Type floats, std::string_view x_format,
                        std::optional<double> amax_floor)
@@ -114,22 +113,24 @@ Reference matmul_reference(const Matrix& a, const Matrix& b, bool transpose_b, b
   };
   const Type multiplied = pairs ? i8 : (a.type == f32 && allow_tf32 ? tf32 : a.type);
   const int64_t depth = a.columns() * each;
-  Reference reference = product(a, transpose_b ? b.rows() : b.columns() * each, depth, multiplied,
-                                epilogue, [=](int64_t i, int64_t j) {
-                                  return sum_of(multiplied, depth, [&](int64_t k) {
-                                    return at(a, i, k) * (transpose_b ? at(b, j, k) : at(b, k, j));
-                                  });
-                                });
+  Reference reference =
+      product_reference(a, transpose_b ? b.rows() : b.columns() * each, depth, multiplied, epilogue,
+                        [=](int64_t i, int64_t j) {
+                          return sum_of(multiplied, depth, [&](int64_t k) {
+                            return at(a, i, k) * (transpose_b ? at(b, j, k) : at(b, k, j));
+                          });
+                        });
   if (multiplied == i8) reference.workspace_bytes = (pairs ? 2 * a.bytes() : 0) + each * b.bytes();
   return reference;
 }
 
 Reference linear_reference(const KnownOperand& x, const Multiplier& by, const Epilogue& epilogue) {
   double bytes = 0;
-  Reference reference = product(x.values, by.columns(), by.depth(), by.multiplied(), epilogue,
-                                [by, left = by.left(x, bytes)](int64_t i, int64_t j) {
-                                  return by.sum([&](int64_t k) { return left(i, k); }, 0, j);
-                                });
+  Reference reference =
+      product_reference(x.values, by.columns(), by.depth(), by.multiplied(), epilogue,
+                        [by, left = by.left(x, bytes)](int64_t i, int64_t j) {
+                          return by.sum([&](int64_t k) { return left(i, k); }, 0, j);
+                        });
   reference.workspace_bytes = bytes;
   return reference;
 }
@@ -148,12 +149,13 @@ Reference grouped_reference(const KnownOperand& x, const Multiplier& by, int64_t
     return expert;
   };
   double bytes = 16 * static_cast<double>(x.values.rows() + experts) + 8192;
-  Reference reference = product(x.values, by.columns(), by.depth(), by.multiplied(), {.out = out},
-                                [=, left = by.left(x, bytes)](int64_t i, int64_t j) {
-                                  const int64_t expert = expert_of(i);
-                                  if (expert < 0 || expert >= experts) return kAnything;
-                                  return by.sum([&](int64_t k) { return left(i, k); }, expert, j);
-                                });
+  Reference reference =
+      product_reference(x.values, by.columns(), by.depth(), by.multiplied(), {.out = out},
+                        [=, left = by.left(x, bytes)](int64_t i, int64_t j) {
+                          const int64_t expert = expert_of(i);
+                          if (expert < 0 || expert >= experts) return kAnything;
+                          return by.sum([&](int64_t k) { return left(i, k); }, expert, j);
+                        });
   reference.workspace_bytes = bytes;
   reference.leaves_gaps = true;
   if (counts && counts->elements() == static_cast<double>(experts)) {

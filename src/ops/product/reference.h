@@ -40,6 +40,10 @@ class Multiplier {
   Entries right_;
 };
 
+/// `like` has the rows of the result.
+Reference product_reference(const Matrix& like, int64_t columns, int64_t depth, Type multiplied,
+                            const Epilogue& epilogue,
+                            const std::function<Expected(int64_t, int64_t)>& sum_at);
 /// With `pairs`, the operands are bytes of two `i4`.
 Reference matmul_reference(const Matrix& a, const Matrix& b, bool transpose_b, bool allow_tf32,
                            bool pairs, const Epilogue& epilogue);
