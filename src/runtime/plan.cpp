@@ -104,7 +104,7 @@ void run(const Plan& plan, Module& module, Device& device, Invocation& call,
     if (!grid) continue;
 
     std::pmr::vector<TensorMapSpec> maps(&arena);
-    std::pmr::vector<void*> tensors(launch.tensors.size(), &arena);
+    std::pmr::vector<void*> tensors(launch.tensors.size(), nullptr, &arena);
     std::pmr::vector<int64_t> scalars(launch.scalars.size(), &arena);
     maps.reserve(launch.maps.size());
     for (const Plan::Map& map : launch.maps) maps.push_back(spec_of(map, call));

@@ -172,7 +172,8 @@ Invocation Signature::bind(std::span<const Argument> arguments, DeviceId::Kind k
     throw ArgumentError(symbols_.loc(), format("`{}` takes {} arguments, but the call gives {}",
                                                name_, slots_.size(), arguments.size()));
   }
-  Invocation call{SymbolValues(symbols_, &arena), std::pmr::vector<void*>(slots_.size(), &arena),
+  Invocation call{SymbolValues(symbols_, &arena),
+                  std::pmr::vector<void*>(slots_.size(), nullptr, &arena),
                   std::pmr::vector<Blank>(&arena)};
   std::optional<DeviceId> device = options.device;
   std::pmr::vector<Given> given(&arena);
