@@ -39,20 +39,24 @@ std::vector<std::string> flags_for(Cpu cpu) {
                                  "-O2",
                                  "-w",
                                  "-pipe",
-                                 "-shared",
-                                 "-fPIC",
                                  "-fwrapv",
                                  "-fno-strict-aliasing",
                                  "-ffp-contract=off",
                                  "-fno-math-errno",
                                  "-fno-tree-vectorize",
                                  "-fno-stack-protector"};
-  if (cpu.has(Cpu::Avx2)) flags.insert(flags.end(), {"-mavx2", "-mfma", "-mf16c"});
-  if (cpu.has(Cpu::Avx512))
-    flags.insert(flags.end(), {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl",
-                               "-mprefer-vector-width=512"});
-  if (cpu.has(Cpu::Avx512Vnni)) flags.emplace_back("-mavx512vnni");
-  if (cpu.has(Cpu::Avx512Bf16)) flags.emplace_back("-mavx512bf16");
+  if (cpu.variant == Cpu::Wasm) {
+    // The stack lies first, so that it cannot overflow into data. Bulk memory stands in for
+    // `memcpy`.
+    flags.insert(flags.end(), {"--target=wasm32", "-msimd128", "-mbulk-memory", "-msign-ext",
+                               "-mnontrapping-fptoint", "-nostdlib", "-fvisibility=default",
+                               "-Wl,--no-entry,--export-dynamic,--export=__heap_base,--strip-all",
+                               "-Wl,--stack-first,-z,stack-size=1048576"});
+    return flags;
+  }
+  flags.insert(flags.end(), {"-shared", "-fPIC"});
+  for (const std::string& extension : x86_extensions(cpu)) flags.push_back("-m" + extension);
+  if (cpu.has(Cpu::Avx512)) flags.emplace_back("-mprefer-vector-width=512");
   if (cpu.has(Cpu::NeonDot)) flags.emplace_back("-march=armv8.2-a+dotprod");
   return flags;
 }
@@ -89,22 +93,41 @@ std::string compile(const std::string& source, Cpu cpu, std::vector<std::string>
   const std::string input = folder.write("kernel.c", source);
   const std::string output = folder.path() + "/kernel.so";
   const std::string log = folder.path() + "/log";
-  command.insert(command.end(), {input, "-o", output, "-lm"});
+  command.insert(command.end(), {input, "-o", output});
+  const bool is_wasm = cpu.variant == Cpu::Wasm;
+  if (!is_wasm) command.emplace_back("-lm");
   const std::optional<std::string> binary =
       run_program(command, log) ? read_file(output) : std::nullopt;
   if (binary && !binary->empty()) return *binary;
   throw CompileError(Loc::unknown(),
                      format("{} failed to compile a kernel for `cpu:{}`:\n{}", command[0],
                             cpu.name(), read_file(log).value_or("").substr(0, 2000)))
-      .hint(
-          "set TILEWRIGHT_CC to a newer gcc or clang, or TILEWRIGHT_TARGET to `cpu:scalar` or "
-          "`sim`");
+      .hint(is_wasm
+                ? "it needs lld, and has no C library for printing or for `exp` and its kin in f64"
+                : "set TILEWRIGHT_CC to a newer gcc or clang, or TILEWRIGHT_TARGET to "
+                  "`cpu:scalar` or `sim`");
 }
 
 }  // namespace
 
+std::vector<std::string> x86_extensions(Cpu cpu) {
+  std::vector<std::string> names;
+  if (cpu.has(Cpu::Avx2)) names = {"avx2", "fma", "f16c"};
+  if (cpu.has(Cpu::Avx512))
+    names.insert(names.end(), {"avx512f", "avx512bw", "avx512dq", "avx512vl"});
+  if (cpu.has(Cpu::Avx512Vnni)) names.emplace_back("avx512vnni");
+  if (cpu.has(Cpu::Avx512Bf16)) names.emplace_back("avx512bf16");
+  return names;
+}
+
 std::optional<std::string> find_c_compiler(Cpu cpu) {
-  if (const std::optional<std::string> named = environment("TILEWRIGHT_CC")) {
+  const std::optional<std::string> named = environment("TILEWRIGHT_CC");
+  if (cpu.variant == Cpu::Wasm && named.value_or("").find("clang") == std::string::npos) {
+    if (std::optional<std::string> path = find_program("clang")) return path;
+    throw CompileError(Loc::unknown(), "`cpu:wasm` needs clang, which is not on the PATH")
+        .hint("install clang and lld, or set TILEWRIGHT_CC to a clang");
+  }
+  if (named) {
     if (std::optional<std::string> path = find_program(*named)) return path;
     throw CompileError(Loc::unknown(), format("TILEWRIGHT_CC is `{}`, which is no program", *named))
         .hint("give the name or the path of gcc or clang, with no arguments");

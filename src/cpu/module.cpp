@@ -70,6 +70,10 @@ class Library {
     const std::lock_guard lock(mutex_);
     // cppcheck-suppress identicalConditionAfterEarlyExit ; another thread may have loaded it.
     if (is_loaded_) return;
+    if (cpu_.variant == Cpu::Wasm) {
+      throw ArgumentError(loc_, "this kernel was compiled for `cpu:wasm`, which cannot run here")
+          .hint("export it and load it from JavaScript, or compile it for `cpu`");
+    }
     if (!host_cpu().has(cpu_.variant)) {
       throw ArgumentError(
           loc_, format("this kernel was compiled for `cpu:{}`, which this processor cannot run",

@@ -13,16 +13,22 @@ constexpr std::string_view kOpening = R"(#if __GNUC__ >= 12
 // Given each loop's registers apart, the sums of a micro-kernel get moved and spilled.
 #pragma GCC optimize("ira-region=one")
 #endif
+#ifdef __clang__
+// It has no pragma by which exported code could turn strict aliasing off.
+#define tw_aliased __attribute__((may_alias))
+#else
+#define tw_aliased
+#endif
 typedef signed char i8;
 typedef unsigned char u8;
-typedef short i16;
-typedef unsigned short u16;
-typedef int i32;
-typedef unsigned u32;
-typedef long long i64;
-typedef unsigned long long u64;
-typedef float f32;
-typedef double f64;
+typedef short i16 tw_aliased;
+typedef unsigned short u16 tw_aliased;
+typedef int i32 tw_aliased;
+typedef unsigned u32 tw_aliased;
+typedef long long i64 tw_aliased;
+typedef unsigned long long u64 tw_aliased;
+typedef float f32 tw_aliased;
+typedef double f64 tw_aliased;
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
 #define RARELY(x) __builtin_expect(x, 0)
@@ -88,7 +94,8 @@ struct Request {
 };
 
 const Primitive* find(const Request& request, Cpu cpu) {
-  for (const std::span<const Primitive> table : {dot_primitives(), primitives()}) {
+  for (const std::span<const Primitive> table :
+       {dot_primitives(), wasm_primitives(), primitives()}) {
     const auto suits = [&](const Primitive& p) { return request.suits(p, cpu); };
     if (const auto found = std::ranges::find_if(table, suits); found != table.end()) return &*found;
   }

@@ -35,5 +35,7 @@ struct Primitive {
 std::span<const Primitive> primitives();
 /// Those of dot products and lookups, which are tried first.
 std::span<const Primitive> dot_primitives();
+/// WebAssembly's own forms, which are tried next.
+std::span<const Primitive> wasm_primitives();
 
 }  // namespace tilewright::cpu

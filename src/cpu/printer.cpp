@@ -239,11 +239,16 @@ class KernelPrinter {
 
 std::string entry_name(size_t kernel) { return format("tilewright_kernel_{}", kernel); }
 
+std::string print_kernel(const Launch& kernel, const std::string& entry, Prelude& prelude,
+                         std::vector<Failure>& failures) {
+  return KernelPrinter(kernel, prelude, failures).print(entry);
+}
+
 std::string print_c(const Program& lowered, Cpu cpu, std::vector<Failure>& failures) {
   Prelude prelude(cpu);
   std::string kernels;
   for (size_t i = 0; i < lowered.kernels.size(); ++i)
-    kernels += KernelPrinter(lowered.kernels[i], prelude, failures).print(entry_name(i));
+    kernels += print_kernel(lowered.kernels[i], entry_name(i), prelude, failures);
   return format("// {}, for {}.\n", lowered.name, cpu.name()) + prelude.text() + kernels;
 }
 

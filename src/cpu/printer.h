@@ -26,6 +26,12 @@ using BlockFunction = int(void* const* tensors, const int64_t* scalars, void* me
 /// The symbol of the `BlockFunction` of a program's kernel.
 std::string entry_name(size_t kernel);
 
+class Prelude;
+
+/// The `BlockFunction` of one kernel, named `entry`. It needs the prelude's text before it.
+std::string print_kernel(const Launch& kernel, const std::string& entry, Prelude& prelude,
+                         std::vector<Failure>& failures);
+
 /// It needs the vector extensions of gcc or clang, and no header.
 std::string print_c(const Program& lowered, Cpu cpu, std::vector<Failure>& failures);
 
