@@ -64,6 +64,11 @@ class CompiledKernel {
   /// are none, on tensors of zeros.
   Explanation explain(std::span<const Argument> arguments = {}) const;
 
+  /// Writes a header and code that run the kernel on its target with no Tilewright, and gives their
+  /// paths. Files and C names start with `name`, by default the kernel's. Only files of an earlier
+  /// export are replaced.
+  std::vector<std::string> export_to(const std::string& folder, const std::string& name = "") const;
+
   /// Where its tensors must be.
   DeviceId::Kind device_kind() const;
   /// Of the usual variant.
@@ -73,6 +78,7 @@ class CompiledKernel {
   class Variants;
   explicit CompiledKernel(std::shared_ptr<Variants> variants) : variants_(std::move(variants)) {}
   friend CompiledKernel compile(const Program& program, const CompileOptions& options);
+  friend struct Origin;
 
   std::shared_ptr<Variants> variants_;
 };

@@ -149,7 +149,9 @@ void bind_launcher(nb::module_& module) {
       .def_ro("lowering_ms", &CompileReport::lowering_ms)
       .def_ro("backend_ms", &CompileReport::backend_ms);
 
-  nb::class_<CompiledKernel>(module, "Code").def_prop_ro("report", &CompiledKernel::report);
+  nb::class_<CompiledKernel>(module, "Code")
+      .def_prop_ro("report", &CompiledKernel::report)
+      .def("export", &CompiledKernel::export_to, nb::call_guard<Unlocked>());
   module.def("compile", compile_program);
 
   nb::class_<Launcher>(module, "Launcher")

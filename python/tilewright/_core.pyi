@@ -397,6 +397,7 @@ class Report:
 
 class Code:
     report: Report
+    def export(self, folder: str, name: str, /) -> list[str]: ...
 
 def compile(program: Program, target: str, library_folders: Sequence[str], /) -> Code: ...
 

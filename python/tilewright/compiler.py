@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tilewright import _core, prelude, targets, tensors, torch_compile
@@ -87,6 +88,13 @@ class JITKernel(_core.Launcher):
         """
         text, html = self._explain(self._code, *arguments)
         return Explanation(text.decode(errors="replace"), html.decode(errors="replace"))
+
+    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> list[Path]:
+        """Writes a header, and C, cubins or WebAssembly that run the kernel with no Tilewright.
+
+        Files and C names start with `name`, by default the kernel's. Gives the files' paths.
+        """
+        return [Path(path) for path in self._code.export(os.fspath(folder), name or "")]
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self.report.source

@@ -41,12 +41,12 @@ int64_t read_size(const std::string& text) {
   return static_cast<int64_t>(bytes);
 }
 
+}  // namespace
+
 void print(const std::string& text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
     fail(format("cannot write the output: {}", std::generic_category().message(errno)));
 }
-
-}  // namespace
 
 int Bench::run() {
   if (selection.lists.empty() && !selection.validates)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bench/settings.h"
+#include "ops/export.h"
 
 namespace tilewright::cli {
 
@@ -22,5 +23,15 @@ struct Report {
 
   int run() const;
 };
+
+struct Export {
+  std::string operator_name, arguments, out;
+  ops::ExportOptions options;
+
+  int run();
+};
+
+/// To standard output. Throws an `Error` if it cannot.
+void print(const std::string& text);
 
 }  // namespace tilewright::cli

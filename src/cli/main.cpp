@@ -53,18 +53,44 @@ void declare(CLI::App& app, cli::Report& given) {
                     "Also merge runs that have cases in common, keeping the newest rows");
 }
 
+CLI::App* declare(CLI::App& app, cli::Export& given) {
+  CLI::App* command =
+      app.add_subcommand("export", "Write an operator as C, as cubins or as WebAssembly");
+  command->add_option("OPERATOR", given.operator_name, "Such as linear")->required();
+  command
+      ->add_option("ARGS", given.arguments,
+                   R"(As in a case, with m for the rows: '{"x": "bf16[m,4096]", "eps": 1e-6}')")
+      ->required();
+  command->add_option("-o,--out", given.out, "For the files")->type_name("DIR")->required();
+  command->add_option("--target", given.options.target,
+                      "Such as cpu:avx2, cpu:wasm or cuda:sm_90a; by default this machine");
+  command->add_option("--name", given.options.name,
+                      "Of the files and the functions; by default the operator's");
+  command->add_option("--max-rows", given.options.most_rows, "The largest m that a call may give")
+      ->check(CLI::Range(1, 1 << 17))
+      ->capture_default_str();
+  command
+      ->add_option("--processors", given.options.processors,
+                   "The CPU's threads or the GPU's SMs to plan for; by default this machine's")
+      ->check(CLI::Range(1, 1024));
+  return command;
+}
+
 }  // namespace
 
 int main(int count, char** words) {
   cli::Bench bench;
   cli::Report report;
-  CLI::App app("Benchmarks of Tilewright's operators", "tilewright");
+  cli::Export exported;
+  CLI::App app("Benchmarks and exports of Tilewright's operators", "tilewright");
   try {
     app.set_version_flag("--version", TILEWRIGHT_VERSION);
     app.require_subcommand(1);
     const CLI::App* benches = declare(app, bench);
     declare(app, report);
+    const CLI::App* exports = declare(app, exported);
     app.parse(count, words);
+    if (exports->parsed()) return exported.run();
     return benches->parsed() ? bench.run() : report.run();
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kCannotRun;

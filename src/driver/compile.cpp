@@ -27,6 +27,7 @@ class CompiledKernel::Variants {
 
   DeviceId::Kind device_kind() const { return toolchain_.target.device_kind(); }
   const CompileReport& report() const { return usual_.report; }
+  Origin origin() const { return {program_, toolchain_, signature_}; }
 
   void launch(std::span<const Argument> arguments, const LaunchOptions& options) {
     Arena arena;
@@ -107,6 +108,8 @@ Explanation CompiledKernel::explain(std::span<const Argument> arguments) const {
   const Account account = variants_->account(arguments);
   return {to_text(account), to_html(account)};
 }
+
+Origin Origin::of(const CompiledKernel& kernel) { return kernel.variants_->origin(); }
 
 DeviceId::Kind CompiledKernel::device_kind() const { return variants_->device_kind(); }
 

@@ -226,6 +226,11 @@ std::vector<Guard> Toolchain::guards_of(const Program& program) const {
   return target.kind == Target::Host && !fallback ? cpu_guards(program) : guards(program);
 }
 
+Program Origin::lower(const std::vector<bool>& failed_guards) const {
+  Dump dump(toolchain, program.name, identify(program, failed_guards, toolchain.target));
+  return tilewright::lower(program, failed_guards, toolchain.target, false, dump);
+}
+
 Variant build_variant(const Program& program, const Symbols& symbols,
                       const std::vector<bool>& failed_guards, const Toolchain& toolchain) {
   Stopwatch stopwatch;

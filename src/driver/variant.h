@@ -23,6 +23,16 @@ struct Toolchain {
   std::vector<Guard> guards_of(const Program& program) const;
 };
 
+/// What a kernel's variants are made from. It lives as long as the kernel.
+struct Origin {
+  const Program& program;
+  const Toolchain& toolchain;
+  const Signature& signature;
+
+  static Origin of(const CompiledKernel& kernel);
+  Program lower(const std::vector<bool>& failed_guards) const;
+};
+
 struct Variant {
   Plan plan;
   std::unique_ptr<Module> module;

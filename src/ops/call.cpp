@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops/recording.h"
 #include "runtime/signature.h"
 #include "support/check.h"
 
@@ -218,12 +219,17 @@ void Call::move(const Strided& from, const Strided& to, bool goes_back) {
 }
 
 void Call::clear(const Strided& dense) const {
-  Device::get(device_).clear(dense.data, bytes_of(dense.type, dense.view().shape), options_.stream);
+  const size_t bytes = bytes_of(dense.type, dense.view().shape);
+  if (const Recording* recording = Recording::current())
+    return recording->trace.clear(dense.data, bytes);
+  Device::get(device_).clear(dense.data, bytes, options_.stream);
 }
 
 void Call::copy(const Strided& from, const Strided& to) const {
-  Device::get(device_).copy(to.data, from.data, bytes_of(to.type, to.view().shape),
-                            options_.stream);
+  const size_t bytes = bytes_of(to.type, to.view().shape);
+  if (const Recording* recording = Recording::current())
+    return recording->trace.copy(to.data, from.data, bytes);
+  Device::get(device_).copy(to.data, from.data, bytes, options_.stream);
 }
 
 void Call::run(LazyKernel& kernel, std::span<const Operand> operands) {
@@ -233,7 +239,10 @@ void Call::run(LazyKernel& kernel, std::span<const Operand> operands) {
   arguments.reserve(operands.size());
   for (const Operand& operand : operands) arguments.push_back(to_argument(operand));
   try {
-    kernel.get(options_.caller).launch(arguments, options_);
+    const CompiledKernel& code = kernel.get(options_.caller);
+    const Recording* recording = Recording::current();
+    recording != nullptr ? recording->trace.launch(code, arguments)
+                         : code.launch(arguments, options_);
   } catch (CompileError& error) {
     const auto is_tensor = [](const Operand& each) {
       return std::holds_alternative<Strided>(each) && !std::get<Strided>(each).is_absent();

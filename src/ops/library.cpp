@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "ops/recording.h"
 #include "runtime/plan.h"
 #include "support/check.h"
 #include "support/files.h"
@@ -19,6 +20,7 @@ constexpr int kH100Processors = 132;
 std::mutex settings_mutex;
 std::vector<std::string> library_folders;
 thread_local Rehearsal* innermost = nullptr;
+thread_local const Recording* recording = nullptr;
 
 Machine describe(DeviceId device) {
   const DeviceProperties properties = Device::get(device).properties();
@@ -28,6 +30,17 @@ Machine describe(DeviceId device) {
   return {target, is_gpu || target.kind == Target::Host ? properties.processors : kH100Processors};
 }
 
+/// Kernels are known by their machine's address, so it lives as long as the process.
+const Machine& imagine(const Target& target, std::optional<int> processors) {
+  const DeviceId device{target.device_kind()};
+  const bool is_here = device.kind == DeviceId::Host || Device::cuda_count() > 0;
+  if (!processors)
+    processors = is_here ? Device::get(device).properties().processors : kH100Processors;
+  static std::map<std::pair<std::string, int>, Machine> known;
+  const std::lock_guard lock(settings_mutex);
+  return known.try_emplace({target.str(), *processors}, Machine{target, *processors}).first->second;
+}
+
 CompileOptions options_for(const Machine& machine) {
   const std::lock_guard lock(settings_mutex);
   return {machine.target.str(), library_folders};
@@ -35,7 +48,16 @@ CompileOptions options_for(const Machine& machine) {
 
 }  // namespace
 
+Recording::Recording(const Target& target, std::optional<int> processors, exporting::Trace& trace)
+    : machine(imagine(target, processors)), trace(trace) {
+  TILE_CHECK(recording == nullptr && innermost == nullptr);
+  recording = this;
+}
+Recording::~Recording() { recording = nullptr; }
+const Recording* Recording::current() { return recording; }
+
 const Machine& Machine::of(DeviceId device) {
+  if (recording != nullptr) return recording->machine;
   static std::map<std::tuple<DeviceId::Kind, int, std::optional<std::string>>, Machine> known;
   const std::tuple key{device.kind, device.index, environment("TILEWRIGHT_TARGET")};
   const std::lock_guard lock(settings_mutex);
