@@ -22,8 +22,8 @@ MatrixForm choose_form(const Gemm& gemm, Cpu cpu) {
       if (cpu.has(Cpu::Avx512Vnni)) return {a == u8 ? u8 : i8, i8, i32};
       if (cpu.has(Cpu::NeonDot) && fits_i8(a)) return {i8, i8, i32};
     }
-    return cpu.is_x86() && gemm.k() % 2 == 0 ? MatrixForm{i16, i16, i32}
-                                             : MatrixForm{i32, i32, i32};
+    const bool has_pairs = cpu.is_x86() || cpu.variant == Cpu::Wasm;
+    return has_pairs && gemm.k() % 2 == 0 ? MatrixForm{i16, i16, i32} : MatrixForm{i32, i32, i32};
   }
   if (cpu.has(Cpu::Avx512Bf16) && fits_bf16(a) && fits_bf16(b) && c != f64 && gemm.k() % 2 == 0)
     return {bf16, bf16, f32};

@@ -12,7 +12,7 @@ import tilewright
 import tilewright.language as T
 from exports import PROGRAMS, STRICT, Library, bytes_of, execute, export, in_node, spelled
 from harness import assert_equal, small
-from runner import command, rows_of
+from runner import command, results
 from tilewright import _core, ops
 
 COMPILERS = ("gcc", "clang")
@@ -223,37 +223,49 @@ def random_tensor(text):
     )
 
 
+def with_rows(first, *others):
+    """The rows of the first case, and its arguments with `m` in the extents that another scales."""
+    extent = re.compile(r"(?<=[\[,])\d+(?=[,\]])")
+    texts = [json.dumps(case) for case in (first, *others)]
+    own = [int(n) for n in extent.findall(texts[0])]
+    for text in texts[1:]:
+        grown = [int(n) / mine for n, mine in zip(extent.findall(text), own, strict=False)]
+        if len(grown) == len(own) and len(set(grown)) == 2 and min(grown) == 1:
+            rows = min(n for n, ratio in zip(own, grown, strict=True) if ratio > 1)
+            said = [f"{n // rows}*m" if r > 1 else n for n, r in zip(own, grown, strict=True)]
+            return rows, json.loads(extent.sub("%s", texts[0]) % tuple(said))
+    return None, first
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", _core.operators)
 def test_every_operator_exports_and_gives_the_same_bits(tmp_path, name):
-    """On its smallest typical call, whose first extent becomes `m` wherever it recurs."""
-    command("bench", f"builtin:{name}", "--plan", "--out", tmp_path / "plan")
-    cases = [row["op"]["args"] for row in rows_of(tmp_path / "plan")]
+    """On its smallest typical call. One of more than 256 MiB is only built."""
+    command("bench", f"builtin:{name}", "--target=cpu", "--max-memory=1", "--out", tmp_path)
+    cases = [row["op"]["args"] for row in results(tmp_path)["rows"]]
     args, operator = cases[0], _core.operators[name]
-    is_tensor = {key: "[" in str(value) for key, value in args.items()}
-    first = next(args[key] for key, *_ in operator.parameters if is_tensor.get(key))
-    rows = int(re.search(r"\[(\d+)", first)[1])
-    growing = {k: v.replace(f"[{rows},", "[m,") if is_tensor[k] else v for k, v in args.items()}
-    export(name, tmp_path, "--target", "cpu", "--max-rows", rows + 2, **growing)
+    rows, growing = with_rows(*cases)
+    sizes = [] if rows is None else [rows]
+    export(name, tmp_path, "--target", "cpu", "--max-rows", (rows or 0) + 20, **growing)
     library = Library(tmp_path, name)
 
-    needed = library.workspace_bytes(rows, 1)
+    needed = library.workspace_bytes(*sizes, 1)
     assert needed >= 0
-    if sum(max(library.tensor_bytes(i, rows), 0) for i in range(32)) > 1 << 28:
+    if sum(max(library.tensor_bytes(i, *sizes), 0) for i in range(32)) > 1 << 28:
         return
-    given = {key: random_tensor(value) if is_tensor[key] else value for key, value in args.items()}
+    given = {
+        key: random_tensor(value) if "[" in str(value) else value for key, value in args.items()
+    }
     values = [
         given.get(key, False if kind == "bool" and not is_optional else None)
         for key, kind, is_optional in operator.parameters
     ]
     inputs = [value.clone() for value in values if isinstance(value, torch.Tensor)]
-    results = operator(*values)
-    results = [results] if isinstance(results, torch.Tensor) else list(results or ())
-    outputs = [result.clone() for result in results]
-    for output in outputs:
-        output.flatten().view(torch.uint8)[: output.nbytes // 64].bitwise_not_()
-    assert library(*inputs, *outputs, rows, room=needed) == "OK"
-    expected = [value for value in values if isinstance(value, torch.Tensor)] + results
+    made = operator(*values)
+    made = [made] if isinstance(made, torch.Tensor) else list(made or ())
+    outputs = [torch.zeros_like(result) for result in made]
+    assert library(*inputs, *outputs, *sizes, room=needed) == "OK"
+    expected = [value for value in values if isinstance(value, torch.Tensor)] + made
     for got, wanted in zip(inputs + outputs, expected, strict=True):
         assert bytes_of(got) == bytes_of(wanted)
 
@@ -273,7 +285,8 @@ def test_a_kernel_runs_in_node_and_not_here(tmp_path):
         kernel.run(args);
         z.set(Y.bytes);
         for (const change of [{ n: 5 }, { n: 8 }, { n: 0.5 }, { X: [1] }, { new_1: 13 }])
-          try { kernel.run({ ...args, ...change }); } catch (e) { console.log(e.code, e.message); }"""
+          try { kernel.run({ ...args, ...change }); }
+          catch (error) { console.log(error.code, error.message); }"""
     said = in_node(tmp_path, "main", script, x=x, y=y, z=z).splitlines()
     torch.testing.assert_close(y, (x.exp() * 0.5 + 3).flip(0), rtol=3e-7, atol=0)
     assert torch.equal(z, y[-6:])
