@@ -65,7 +65,8 @@ void expect_name(const std::string& name) {
 
 std::vector<std::string> write_bundle(const Bundle& bundle, const std::string& folder) {
   expect_name(bundle.name);
-  if (folder.empty()) fail("the folder for an export must have a name");
+  if (folder.empty() || folder.find('\0') != std::string::npos)
+    fail("the folder for an export must have a name, with no null character");
   const Target& target = bundle.target;
   const std::string opening = format("{} for {}, in format {}.\n", kMark, target.str(), kFormat);
   const std::string header = print_header(bundle);

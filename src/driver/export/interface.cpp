@@ -94,6 +94,16 @@ static int tw_run(tw_call* call, void* const* t, const int64_t* v, void* workspa
 
 bool is_on_gpu(const Bundle& bundle) { return bundle.target.kind == Target::Cuda; }
 
+std::string how_to_build(const Bundle& bundle) {
+  if (is_on_gpu(bundle)) return format("cc -O2 -c {}.c, and link with -ldl -lpthread", bundle.name);
+  if (bundle.target.cpu.variant != Cpu::Wasm)
+    return format("cc -O2 -fwrapv -c {}.c, and link with -lm", bundle.name);
+  return format(
+      "Load {0}.mjs; or, for a module of your own: clang --target=wasm32 -msimd128 "
+      "-mbulk-memory -O2 -fwrapv -c {0}.c",
+      bundle.name);
+}
+
 std::string_view c_type(const Port& port) {
   if (port.kind == Port::Tensor) return port.is_written ? "void*" : "const void*";
   if (port.kind == Port::Address) return "void*";
@@ -190,11 +200,8 @@ const char* {name}_error(int code);
 #endif
 )",
       fmt::arg("summary", as_comment(bundle.summary)), fmt::arg("name", bundle.name),
-      fmt::arg("build", is_on_gpu(bundle)
-                            ? format("cc -O2 -c {}.c, and link with -ldl -lpthread", bundle.name)
-                            : format("cc -O2 -fwrapv -c {}.c, and link with -lm", bundle.name)),
-      fmt::arg("format", kFormat), fmt::arg("statuses", statuses), fmt::arg("threads", kThreads),
-      fmt::arg("notes", notes),
+      fmt::arg("build", how_to_build(bundle)), fmt::arg("format", kFormat),
+      fmt::arg("statuses", statuses), fmt::arg("threads", kThreads), fmt::arg("notes", notes),
       fmt::arg("memory", is_on_gpu(bundle) ? "memory of the GPU" : "memory"),
       fmt::arg("alignment", kAlignment),
       fmt::arg("queue", is_on_gpu(bundle)
