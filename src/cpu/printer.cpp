@@ -10,15 +10,6 @@
 namespace tilewright::cpu {
 namespace {
 
-std::string quoted(std::string_view text) {
-  std::string out;
-  for (const unsigned char c : text) {
-    const bool is_plain = std::isprint(c) != 0 && c != '"' && c != '\\' && c != '?';
-    out += is_plain ? std::string(1, static_cast<char>(c)) : format("\\{:03o}", c);
-  }
-  return '"' + out + '"';
-}
-
 /// Coroutines share the function's frame. One that must wait notes a label, and jumps to a
 /// scheduler that resumes the next. So whatever is live at such a label is declared for the whole
 /// function.
@@ -167,7 +158,7 @@ class KernelPrinter {
 
   void print_values(const Call& s) {
     std::string pattern = "%s";
-    std::string arguments = quoted(s.text);
+    std::string arguments = literal(s.text);
     for (const Expr& arg : s.args) {
       const Type shown = arg.type().is_float() ? f64 : (arg.type() == u64 ? u64 : i64);
       if (!s.text.empty() || &arg != s.args.data()) pattern += ' ';
@@ -236,6 +227,18 @@ class KernelPrinter {
 };
 
 }  // namespace
+
+std::string literal(std::string_view text) {
+  std::string out = "\"";
+  for (const unsigned char c : text) {
+    if (c >= ' ' && c <= '~' && c != '"' && c != '\\' && c != '?') {
+      out += static_cast<char>(c);
+    } else {
+      out += format("\\{:03o}", c);
+    }
+  }
+  return out + '"';
+}
 
 std::string entry_name(size_t kernel) { return format("tilewright_kernel_{}", kernel); }
 

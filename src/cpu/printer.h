@@ -23,6 +23,9 @@ struct Failure {
 using BlockFunction = int(void* const* tensors, const int64_t* scalars, void* memory, int x, int y,
                           int z);
 
+/// As a string of C.
+std::string literal(std::string_view text);
+
 /// The symbol of the `BlockFunction` of a program's kernel.
 std::string entry_name(size_t kernel);
 

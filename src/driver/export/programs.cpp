@@ -144,18 +144,6 @@ std::string print_launch(const Bundle::Lowered& lowered, const Launch& kernel, i
 
 }  // namespace
 
-std::string literal(std::string_view text) {
-  std::string out = "\"";
-  for (const unsigned char c : text) {
-    if (c >= ' ' && c <= '~' && c != '"' && c != '\\' && c != '?') {
-      out += static_cast<char>(c);
-    } else {
-      out += format("\\{:03o}", c);
-    }
-  }
-  return out + '"';
-}
-
 std::string print_integer(int64_t value) {
   return value == INT64_MIN ? "INT64_MIN" : format("{}LL", value);
 }

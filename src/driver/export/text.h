@@ -1,12 +1,13 @@
 // The parts of an export's files.
 #pragma once
 
+#include "cpu/printer.h"
 #include "driver/export/bundle.h"
 
 namespace tilewright::exporting {
 
-/// A C string.
-std::string literal(std::string_view text);
+using cpu::literal;
+
 std::string print_integer(int64_t value);
 /// Text that cannot end a comment, or go on to the next line.
 std::string as_comment(std::string_view text);
