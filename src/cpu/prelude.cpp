@@ -95,7 +95,7 @@ struct Request {
 
 const Primitive* find(const Request& request, Cpu cpu) {
   for (const std::span<const Primitive> table :
-       {dot_primitives(), wasm_primitives(), primitives()}) {
+       {wasm_primitives(), dot_primitives(), primitives()}) {
     const auto suits = [&](const Primitive& p) { return request.suits(p, cpu); };
     if (const auto found = std::ranges::find_if(table, suits); found != table.end()) return &*found;
   }

@@ -33,9 +33,9 @@ struct Primitive {
 /// The first that fits is taken. A vector function that has none calls the scalar one for each
 /// lane.
 std::span<const Primitive> primitives();
-/// Those of dot products and lookups, which are tried first.
+/// Those of dot products and lookups, which are tried before those above.
 std::span<const Primitive> dot_primitives();
-/// WebAssembly's own forms, which are tried next.
+/// WebAssembly's own forms, which are tried before all others.
 std::span<const Primitive> wasm_primitives();
 
 }  // namespace tilewright::cpu

@@ -51,6 +51,13 @@ constexpr Primitive kPrimitives[] = {
      "typedef u64 Pair __attribute__((vector_size(16)));\n"
      "return (u16$)((Pair)SHUFFLE(, (Halves)x, (Halves)x, 0, 2, 4, 6, 0, 2, 4, 6))[0];"},
 
+    // V8 puts off arithmetic until a store needs it, and meanwhile spills all that it has loaded.
+    {"addhalves", "u32x4", Register, kWasm, kOfTwo,
+     "typedef u16 Halves __attribute__((vector_size(16)));\n"
+     "u32$ sum = (u32$)((Halves)a + (Halves)b);\n"
+     "volatile u32$ needed = sum;\n"
+     "return sum;"},
+
     {"prefetch", "", Scalar, kWasm, "void(@ address)", ""},
     {"prefetchnear", "", Scalar, kWasm, "void(@ address)", ""},
 };

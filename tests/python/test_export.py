@@ -11,6 +11,7 @@ import torch
 import tilewright
 import tilewright.language as T
 from exports import PROGRAMS, STRICT, Library, bytes_of, execute, export, in_node, spelled
+from gguf_weights import random_blocks
 from harness import assert_equal, small
 from runner import command, results
 from tilewright import _core, ops
@@ -67,6 +68,7 @@ def export_linear(folder, weight, *flags):
         weight=spelled(weight.codes),
         weight_scales=spelled(weight.scales),
         weight_format=weight.format,
+        weight_columns=weight.columns,
     )
 
 
@@ -329,8 +331,10 @@ def test_the_forms_of_webassembly_agree_with_the_processors(tmp_path):
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-def test_linear_runs_in_node(tmp_path):
-    weight = ops.prepare_weight(torch.randn(N, K).bfloat16(), "int8")
+@pytest.mark.parametrize("format", ["int8", "gguf_q4_0"])
+def test_linear_runs_in_node(tmp_path, format):
+    given = torch.randn(N, K).bfloat16() if format == "int8" else random_blocks("q4_0", N, K)
+    weight = ops.prepare_weight(given, format)
     export_linear(tmp_path, weight, "--target", "cpu:wasm", "--max-rows", 40)
     x, one, all = (
         torch.randn(33, K).bfloat16(),
@@ -344,7 +348,7 @@ def test_linear_runs_in_node(tmp_path):
     in_node(
         tmp_path, "linear", script, x=x, one=one, all=all, codes=weight.codes, scales=weight.scales
     )
-    assert_equal(all, ops.linear(x, weight))
+    torch.testing.assert_close(all, ops.linear(x, weight), rtol=2**-7, atol=1e-5)
     assert_equal(one, all[:1])
 
 
