@@ -11,6 +11,7 @@ import ctypes
 import functools
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,6 +29,21 @@ SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 
 OUT_OF_CACHE = 16384, 7168
 OUT_OF_CACHE_BYTES = 512 << 20
 WEIGHT = 14336, 4096
+# For each line of input, multiplies by every copy of the weight, and prints the result.
+IN_NODE = """
+import fs from "node:fs";
+import readline from "node:readline";
+import load from "./linear.mjs";
+const linear = await load();
+const keep = (name) => linear.keep(fs.readFileSync(name));
+const weights = Array.from({ length: +process.argv[2] }, () => [keep("codes"), keep("scales")]);
+const x = keep("x"), result = Buffer.alloc(linear.tensorBytes("result", { m: 1 }));
+for await (const _ of readline.createInterface(process.stdin)) {
+  for (const [weight, weight_scales] of weights)
+    linear.run({ x, weight, weight_scales, result, m: 1 });
+  console.log(result.toString("hex"));
+}
+"""
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -279,6 +295,43 @@ def time_gguf(arguments: argparse.Namespace) -> None:
     for name in arguments.formats:
         one(name)
     assert (c == k).all()
+
+
+def time_wasm(_: argparse.Namespace) -> None:
+    import torch
+
+    sys.path.insert(0, str(EXAMPLES.parent / "tests" / "python"))
+    from exports import bytes_of, export, spelled
+    from gguf_weights import random_blocks
+    from tilewright import ops
+
+    (n, k), x = WEIGHT, torch.randn(1, WEIGHT[1])
+    weight = ops.prepare_weight(random_blocks("q4_0", n, k), "gguf_q4_0")
+    weights = [copy.copy(weight) for _ in range(OUT_OF_CACHE_BYTES // weight.nbytes)]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        call = {"x": spelled(x, "m"), "out_dtype": "fp32", "weight": spelled(weight.codes)}
+        call |= {"weight_scales": spelled(weight.scales), "weight_format": weight.format}
+        export("linear", folder, "--target", "cpu:wasm", "--max-rows", 1, **call, weight_columns=k)
+        for file, tensor in {"x": x, "codes": weight.codes, "scales": weight.scales}.items():
+            (folder / file).write_bytes(bytes_of(tensor))
+        (folder / "main.mjs").write_text(IN_NODE)
+        words, pipe = ["node", "main.mjs", str(len(weights))], subprocess.PIPE
+        with subprocess.Popen(words, cwd=folder, stdin=pipe, stdout=pipe, text=True) as node:
+
+            def in_node() -> Any:
+                print(file=node.stdin, flush=True)
+                return torch.frombuffer(
+                    bytearray.fromhex(next(node.stdout or iter(()))), dtype=x.dtype
+                )
+
+            size = len(weights) * weight.nbytes
+            native = size, lambda: [ops.linear(x, each, out_dtype=x.dtype) for each in weights]
+            compare(
+                f"q4_0 in node, 1 x {n} x {k}, our native code", "GB/s", (size, in_node), native
+            )
+            wanted = native[1]()[0][0]
+            torch.testing.assert_close(in_node(), wanted, rtol=0, atol=1e-5 * wanted.abs().max())
 
 
 def time_compile(_: argparse.Namespace) -> None:

@@ -37,11 +37,12 @@ constexpr Primitive kPrimitives[] = {
      "@$ r; __asm__ volatile(\"vpbroadcastd %1, %0\" : \"=v\"(r) : \"m\"(((const @*)p)[at])); return r;"},
     {"dotpairs", "", Register, kAvx2, kOfTwo,
      "__asm__(\"vpmaddubsw %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},
+    // The odd byte of `a` stays in the first product, and the second takes it out again.
     {"dotpairs", "", Vector, kAll, kOfTwo,
      "typedef short Halves __attribute__((vector_size(4 * #)));\n"
      "typedef u16 Bits __attribute__((vector_size(4 * #)));\n"
      "Bits even = (Bits)((Halves)((Bits)b << 8) >> 8), odd = (Bits)((Halves)b >> 8);\n"
-     "return (u32$)(((Bits)a & 255) * even + ((Bits)a >> 8) * odd);"},
+     "return (u32$)((Bits)a * even + ((Bits)a >> 8) * (odd - (even << 8)));"},
     // Left to the C compiler, a chain of these is reordered, and its terms spill.
     {"addhalves", "", Register, kAvx2, kOfTwo,
      "__asm__(\"vpaddw %2, %1, %0\" : \"=v\"(a) : \"v\"(a), \"v\"(b)); return a;"},

@@ -43,6 +43,11 @@ constexpr Primitive kPrimitives[] = {
      "__builtin_memcpy(&bits, (const u8*)p + at, 4);\n"
      "u32$ word = {bits, 0, 0, 0};\n"
      "return (u32$)SHUFFLE(, (Bytes)word, (Bytes)word, 0, 4, 4, 4, 1, 4, 4, 4, 2, 4, 4, 4, 3, 4, 4, 4);"},
+    // If clang saw through this, it would work on the halves first, and then shuffle.
+    {"load", "u16x4", Register, kWasm, kLoad,
+     "u32$ r = __builtin_convertvector(VECTOR_AT(u16, u16$), u32$);\n"
+     "__asm__(\"\" : \"+r\"(r));\n"
+     "return r;"},
     {"pack", "u8x4", Register, kWasm, "u8$(u32$ x)",
      "typedef u8 Bytes __attribute__((vector_size(16)));\n"
      "return (u8$)((u32$)SHUFFLE(, (Bytes)x, (Bytes)x, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12))[0];"},
