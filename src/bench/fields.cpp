@@ -211,7 +211,7 @@ Input Fields::tensor(const std::string& name) {
   if (names_experts && shape.back() > Input::kMostSlots)
     refuse(name, format("rows of at most {} experts", Input::kMostSlots), "invalid_dimensions");
   if (!(count >= 1 && count < kLargestInteger))
-    refuse(name, "a tensor of 1 to 2^53 elements", "invalid_dimensions");
+    refuse(name, "a tensor of 1 to 2^53 elements, whose extents are numbers", "invalid_dimensions");
   value(name) = format(
       "{}[{}]{}", name_of(*type), fmt::join(shape, ","),
       has_number ? format(" {} {}", *named, number) : (fill == Input::Normal ? "" : " " + said));

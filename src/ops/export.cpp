@@ -90,7 +90,7 @@ class Exporter : Caller {
     bundle.summary =
         format("The operator `{}`{}. Tensors are dense, start on {} bytes, and lie apart.",
                entry_.name, constants(), exporting::kAlignment);
-    bundle.least_processors = recording.machine.processors;
+    bundle.counts_rows = grows;
     std::move(trace_).fill(bundle);
     return bundle;
   }
@@ -163,6 +163,7 @@ class Exporter : Caller {
       const bool is_updated = parameter.kind == Operator::Parameter::UpdatedTensor;
       add(std::string(parameter.name), tensor->type,
           describe(*tensor) + (is_updated ? ", written" : ""), is_updated);
+      bundle.ports.back().is_fixed = std::ranges::max(tensor->per_row) == 0;
     }
     for (int i = 0; const Result& result : results_)
       add(results_.size() == 1 ? "result" : format("result_{}", i++), result.type,

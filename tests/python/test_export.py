@@ -301,6 +301,45 @@ def test_a_kernel_runs_in_node_and_not_here(tmp_path):
     assert re.fullmatch("9 main: .* unlucky", said[4])
 
 
+def test_arrays_may_share_a_buffer_in_node_but_not_have_another_type(tmp_path):
+    @T.prim_func
+    def both(Q: T.StridedTensor((3, 4), (8, 1)), SIZE_MAX: T.StridedTensor((3, 4), (8, 1))):
+        with T.Kernel(3) as row:
+            for i in T.Parallel(4):
+                Q[row, i] += 1
+                SIZE_MAX[row, i] += 2
+
+    tilewright.compile(both, target="cpu:wasm").export(tmp_path)
+    x = torch.zeros(3, 2, 4)
+    script = """
+        const Q = new Float32Array(x.buffer), wrong = new Float64Array(20);
+        kernel.run({ Q, SIZE_MAX_1: Q.subarray(4) });
+        for (const SIZE_MAX_1 of [wrong, kernel.keep(wrong)])
+          try { kernel.run({ Q, SIZE_MAX_1 }); } catch (error) { console.log(error.message); }"""
+    said = in_node(tmp_path, "both", script, x=x).splitlines()
+    assert (x == torch.tensor([[1], [2]])).all()
+    assert said == ["both: `SIZE_MAX_1` cannot be a Float64Array"] * 2
+
+
+def test_parts_of_fast_math_are_refused(tmp_path):
+    reverse_and_scale("cpu").export(tmp_path)
+    flags = "-O2", "-fwrapv", "-funsafe-math-optimizations"
+    with pytest.raises(AssertionError, match="without -ffast-math"):
+        execute("gcc", *flags, "-c", tmp_path / "main.c", "-o", tmp_path / "main.o")
+    # Linked with that flag, a library would make this process flush subnormals.
+    main = Library(tmp_path, "main", "clang", (*flags, "-nostartfiles"))
+    assert "a part of -ffast-math" in main(torch.ones(2), 1, 1, torch.ones(2), 2)
+
+
+def test_the_workspace_for_some_rows_does_for_fewer(tmp_path):
+    cache = "bf16[1,4096,1,64]"
+    flags = "--target", "cpu", "--processors", 8, "--max-rows", 256
+    export("attention", tmp_path, *flags, q="bf16[1,m,4,64]", k=cache, v=cache)
+    attention = Library(tmp_path, "attention", flags=("-O0",))
+    sizes = [attention.workspace_bytes(m, 1) for m in range(257)]
+    assert sizes == sorted(sizes) and sizes[-1] > 0
+
+
 def test_the_forms_of_webassembly_agree_with_the_processors(tmp_path):
     n = 1 << 16
 
@@ -344,12 +383,15 @@ def test_linear_runs_in_node(tmp_path, format):
     script = """
         const args = { x, weight: kernel.keep(codes), weight_scales: kernel.keep(scales) };
         kernel.run({ ...args, result: one, m: 1 });
-        kernel.run({ ...args, result: all, m: 33 });"""
-    in_node(
+        kernel.run({ ...args, result: all, m: 33 });
+        try { kernel.run({ ...args, weight: kernel.keep(codes.length + 16), result: one, m: 1 }); }
+        catch (error) { console.log(error.message); }"""
+    said = in_node(
         tmp_path, "linear", script, x=x, one=one, all=all, codes=weight.codes, scales=weight.scales
     )
     torch.testing.assert_close(all, ops.linear(x, weight), rtol=2**-7, atol=1e-5)
     assert_equal(one, all[:1])
+    assert f"`weight` needs {weight.codes.nbytes} bytes" in said
 
 
 # CUDA
@@ -401,7 +443,8 @@ def test_the_launcher_encodes_maps_and_falls_back_for_an_unaligned_tensor(tmp_pa
     assert fast["shared"] == kernel.report.shared_bytes > 48 * 1024
     assert {"call": "attribute", "of": fast["of"], "id": 8, "value": fast["shared"]} in calls
 
-    for setting, cause in [({"context": 0}, "no CUDA context"), ({"load": 209}, "NO_BINARY")]:
+    failures = ({"load": 209}, "another architecture"), ({"load": 2}, "OUT_OF_MEMORY")
+    for setting, cause in [({"context": 0}, "no CUDA context"), *failures]:
         assert cause in on_mock_driver(tmp_path, "product", **setting)[0]["as"]
 
 
@@ -427,7 +470,7 @@ def test_the_launcher_asks_for_clusters_and_dependent_and_cooperative_launches(t
     ]
 
 
-def test_an_operator_clears_and_copies_on_the_stream_of_a_large_enough_gpu(tmp_path):
+def test_an_operator_clears_and_copies_on_the_stream_of_a_gpu_of_any_size(tmp_path):
     flags = ("--target", "cuda:sm_90a", "--processors", 100)
     export("prepare_weight", tmp_path, *flags, weight="bf16[128,256]", format="int8")
     call = f"@{A}, @{B}, @{C}, 0, @{ROOM}, 1 << 20, @{STREAM}"
@@ -436,7 +479,7 @@ def test_an_operator_clears_and_copies_on_the_stream_of_a_large_enough_gpu(tmp_p
     assert {call["stream"] for call in calls if "stream" in call} == {STREAM}
     codes = {"call": "copy", "to": B, "from": ROOM, "bytes": 128 * 256, "stream": STREAM}
     assert codes in calls and only(calls, "fill")[0]["to"] > ROOM
-    assert "fewer multi" in on_mock_driver(tmp_path, "prepare_weight", processors=99)[0]["as"]
+    assert on_mock_driver(tmp_path, "prepare_weight", processors=20)[-1]["as"] == "no error"
 
 
 @pytest.mark.gpu

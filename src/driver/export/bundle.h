@@ -25,7 +25,8 @@ struct Port {
   Type type;
   std::string note;  ///< For the header.
   bool is_written = false;
-  int alignment = 0;  ///< Of a tensor. 0 if it is never touched, and so may be null.
+  int alignment = 0;      ///< Of a tensor. 0 if it is never touched, and so may be null.
+  bool is_fixed = false;  ///< A tensor of one length only, so that a longer one is a mistake.
 };
 
 struct Bundle {
@@ -36,8 +37,8 @@ struct Bundle {
   Target target;
   /// That of any of its kernels. Null if there is none.
   const Toolchain* toolchain = nullptr;
-  /// A GPU with fewer multiprocessors is refused.
-  int least_processors = 0;
+  /// Whether the one size is a number of rows, whose workspace must do for fewer too.
+  bool counts_rows = false;
 
   struct Lowered {
     Program program;

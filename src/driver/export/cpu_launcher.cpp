@@ -13,8 +13,9 @@ namespace {
 
 /// In place of the flags that `cpu/c_compiler.cpp` gives.
 constexpr std::string_view kBeforeKernels =
-    R"(#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
-#error "these kernels state their own arithmetic: build this file without -ffast-math"
+    R"(#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || \
+    defined(__RECIPROCAL_MATH__) || defined(__NO_SIGNED_ZEROS__)
+#error "these kernels state their own arithmetic: build this file without -ffast-math or any part of it"
 #endif
 #pragma GCC diagnostic push
 #ifdef __clang__
@@ -111,9 +112,19 @@ static void tw_work(void* given, int thread) {
   if (failure) __atomic_store_n(&job->failure, failure, __ATOMIC_RELAXED);
 }
 
+// No macro shows that clang may reorder arithmetic, so this sum does.
+__attribute__((noinline)) static int tw_rounds_each_step(void) {
+  volatile float small = 0.25f;
+  return small + 0x1.8p23f - 0x1.8p23f == 0;
+}
+
 static void tw_begin(tw_call* call) {
   call->state = tw_take(call, (int64_t)call->threads * TW_BLOCK_BYTES);
   if (tw_runs(call) && !(TW_IS_SUPPORTED)) tw_fail(call, TILEWRIGHT_ERROR_DEVICE, TW_UNSUPPORTED);
+  if (!tw_runs(call)) return;
+  const uint64_t callers = tw_swap_arithmetic(TW_USUAL_ARITHMETIC);
+  if (!tw_rounds_each_step()) tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "the export was built with a part of -ffast-math");
+  tw_swap_arithmetic(callers);
 }
 
 TW_HELPER void tw_clear(tw_call* call, void* memory, int64_t bytes) {

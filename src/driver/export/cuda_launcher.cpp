@@ -51,11 +51,22 @@ static struct {
                     const uint32_t*, int, int, int, int);
   int (*launch)(const tw_config*, void*, void**, void**);
 } tw_driver;
-static const char* const tw_symbols[] = {
-    "cuGetErrorName", "cuCtxGetCurrent", "cuCtxGetId", "cuCtxGetDevice", "cuDeviceGetAttribute",
-    "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute",
-    "cuOccupancyMaxActiveBlocksPerMultiprocessor", "cuMemsetD8Async", "cuMemcpyAsync",
-    "cuTensorMapEncodeTiled", "cuLaunchKernelEx"};
+static const struct {
+  const char* name;
+  void* place;
+} tw_symbols[] = {{"cuGetErrorName", &tw_driver.error_name},
+                  {"cuCtxGetCurrent", &tw_driver.current_context},
+                  {"cuCtxGetId", &tw_driver.context_id},
+                  {"cuCtxGetDevice", &tw_driver.context_device},
+                  {"cuDeviceGetAttribute", &tw_driver.device_attribute},
+                  {"cuModuleLoadData", &tw_driver.load_module},
+                  {"cuModuleGetFunction", &tw_driver.module_function},
+                  {"cuFuncSetAttribute", &tw_driver.set_attribute},
+                  {"cuOccupancyMaxActiveBlocksPerMultiprocessor", &tw_driver.blocks_per_processor},
+                  {"cuMemsetD8Async", &tw_driver.fill},
+                  {"cuMemcpyAsync", &tw_driver.copy},
+                  {"cuTensorMapEncodeTiled", &tw_driver.encode_map},
+                  {"cuLaunchKernelEx", &tw_driver.launch}};  // The last shows that all were found.
 
 // The code in one context. It is never unloaded, since a graph may still refer to it.
 typedef struct {
@@ -74,20 +85,21 @@ static int tw_check(tw_call* call, int result) {
   const char* name = "the CUDA driver gave an error that it cannot name";
   const char* known = 0;
   if (result == 0) return 1;
+  if (result == 209)  // CUDA_ERROR_NO_BINARY_FOR_GPU
+    return tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "the export is for another architecture than this GPU's");
   if (tw_driver.error_name(result, &known) == 0 && known) name = known;
   return tw_fail(call, TILEWRIGHT_ERROR_DRIVER, name);
 }
 
 static int tw_open_driver(tw_call* call) {
-  void* found[sizeof tw_symbols / sizeof *tw_symbols];
   if (tw_driver.launch) return 1;
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) return tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "libcuda.so.1 cannot be opened");
-  for (size_t i = 0; i < sizeof found / sizeof *found; ++i) {
-    found[i] = dlsym(library, tw_symbols[i]);
-    if (!found[i]) return tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "the driver is older than CUDA 12");
+  for (size_t i = 0; i < sizeof tw_symbols / sizeof *tw_symbols; ++i) {
+    void* found = dlsym(library, tw_symbols[i].name);
+    if (!found) return tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "the driver is older than CUDA 12");
+    __builtin_memcpy(tw_symbols[i].place, &found, sizeof found);
   }
-  __builtin_memcpy(&tw_driver, found, sizeof tw_driver);
   return 1;
 }
 
@@ -96,8 +108,6 @@ static int tw_load(tw_call* call, tw_context* context) {
   if (!tw_check(call, tw_driver.context_device(&device)) ||
       !tw_check(call, tw_driver.device_attribute(&processors, TW_PROCESSOR_COUNT, device)))
     return 0;
-  if (processors < TW_LEAST_PROCESSORS)
-    return tw_fail(call, TILEWRIGHT_ERROR_DEVICE, "the GPU has fewer multiprocessors than the export was made for");
   for (int i = 0; i < TW_KERNELS; ++i) {
     const tw_kernel* kernel = &tw_kernels[i];
     void **module = &context->modules[kernel->cubin], **function = &context->functions[i];
@@ -234,7 +244,6 @@ BackEnd print_for_cuda(const Bundle& bundle) {
       {"KERNELS", count},
       {"MOST_MAPS", most_maps},
       {"MOST_ARGUMENTS", most_arguments},
-      {"LEAST_PROCESSORS", bundle.least_processors},
       {"PROCESSOR_COUNT", cuda::kDeviceMultiprocessorCount},
       {"MOST_SHARED_BYTES", cuda::kFunctionMaxDynamicSharedBytes},
       {"ALLOWS_LARGE_CLUSTERS", cuda::kFunctionAllowsLargeClusters},

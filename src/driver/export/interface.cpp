@@ -20,7 +20,7 @@ constexpr std::string_view kReserved =
     "short signed size_t sizeof static static_assert static_cast stderr stdin stdout struct switch "
     "template this thread_local throw true try typedef typeid typename typeof union unix unsigned "
     "using virtual void volatile wchar_t while xor xor_eq "
-    "workspace workspace_bytes threads stream tensor";
+    "workspace workspace_bytes threads stream tensor tilewright_threads";
 
 struct Status {
   std::string_view name, meaning;
@@ -57,6 +57,14 @@ static int64_t tw_workspace_bytes(const int64_t* v, int threads) {
   if (!call.status) tw_measure(&call, v, bytes);
   if (!call.status) tw_begin(&call), tw_perform(&call, t, v);
   return call.status ? -call.status : call.taken ? call.taken + 256 - TW_ALIGNMENT : 0;
+}
+
+// Fewer rows may need more, if they split their sums.
+TW_HELPER int64_t tw_workspace_bytes_up_to(const int64_t* v, int threads) {
+  int64_t most = tw_workspace_bytes(v, threads);
+  for (int64_t fewer[TW_NUMBERS] = {0}; most >= 0 && fewer[0] < v[0]; ++fewer[0])
+    most = tw_max(most, tw_workspace_bytes(fewer, threads));
+  return most;
 }
 
 static int tw_meet(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
@@ -144,7 +152,11 @@ std::vector<std::string> port_names(const Bundle& bundle) {
   std::istringstream reserved{std::string(kReserved)};
   for (std::string word; reserved >> word;) names.reserve(word);
   std::vector<std::string> all;
-  for (const Port& port : bundle.ports) all.push_back(names.fresh(port.name));
+  for (const Port& port : bundle.ports) {
+    // The limits of <stdint.h> and <limits.h>, which are macros.
+    if (port.name.ends_with("_MAX") || port.name.ends_with("_MIN")) names.reserve(port.name);
+    all.push_back(names.fresh(port.name));
+  }
   return all;
 }
 
@@ -257,7 +269,7 @@ static const struct {{
 
 {workspace_bytes} {{
   int64_t v[TW_NUMBERS] = {{0}};
-{sizes}  return tw_workspace_bytes(v, {threads});
+{sizes}  return tw_workspace_bytes{up_to}(v, {threads});
 }}
 
 {tensor_bytes} {{
@@ -284,7 +296,8 @@ const char* {name}_error(int code) {{
                 fmt::arg("workspace_bytes", prototypes.workspace_bytes), fmt::arg("sizes", sizes),
                 fmt::arg("threads", is_on_gpu(bundle) ? "1" : "threads"),
                 fmt::arg("tensor_bytes", prototypes.tensor_bytes), fmt::arg("places", places),
-                fmt::arg("name", bundle.name), fmt::arg("meanings", meanings));
+                fmt::arg("name", bundle.name), fmt::arg("meanings", meanings),
+                fmt::arg("up_to", bundle.counts_rows ? "_up_to" : ""));
 }
 
 }  // namespace tilewright::exporting

@@ -19,12 +19,14 @@ export default async function load(source) {
   const module = source instanceof WebAssembly.Module ? source : await WebAssembly.compile(source);
   const { exports } = await WebAssembly.instantiate(module);
   const tensors = PORTS.filter((port) => port.kind === "tensor");
-  const addresses = new WeakMap();
+  const addresses = new WeakMap(), kinds = new WeakMap();
   let top = exports.__heap_base.value;
 
   // Growing the memory empties every earlier view of it.
   const view = (address, length) => new Uint8Array(exports.memory.buffer, address, length);
   const bytesOf = (array) => new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+  // Such as "Float32Array". Plain bytes have none, and may stand for any type.
+  const kindOf = (array) => array?.[Symbol.toStringTag]?.match(/^(?!Uint8).*Array$/)?.[0];
 
   function take(length) {
     const address = Math.ceil(top / 64) * 64;
@@ -69,39 +71,67 @@ export default async function load(source) {
     const byteLength = isArray ? content.byteLength : content;
     if (!Number.isSafeInteger(byteLength) || byteLength < 0)
       throw new TypeError(`${NAME}: keep() takes a typed array, or a number of bytes`);
+    const kind = kindOf(content);
     if (isArray && content.buffer === exports.memory.buffer) content = bytesOf(content).slice();
     const address = take(byteLength);
     const kept = { byteLength, get bytes() { return view(address, byteLength); } };
     isArray ? kept.bytes.set(bytesOf(content)) : kept.bytes.fill(0);
     addresses.set(kept, address);
+    if (isArray) kinds.set(kept, kind);
     return kept;
+  }
+
+  // The bytes of a tensor that a call uses.
+  function check({ name, isUsed, isFixed, arrays }, args) {
+    const given = args[name];
+    const length = isUsed ? tensorBytes(name, args) : 0;
+    if (length === 0) return 0;
+    if (!addresses.has(given) && !(ArrayBuffer.isView(given) && given.buffer !== exports.memory.buffer))
+      throw new TypeError(`${NAME}: \`${name}\` must be a typed array of your own, or what keep() gave`);
+    const kind = kinds.get(given) ?? kindOf(given);
+    if (kind && !arrays.test(kind)) throw new TypeError(`${NAME}: \`${name}\` cannot be a ${kind}`);
+    if (given.byteLength < length || (isFixed && given.byteLength > length))
+      throw new RangeError(`${NAME}: \`${name}\` needs ${length} bytes, but has ${given.byteLength}`);
+    return length;
+  }
+
+  // Gives each tensor's address, and the stretches of the caller's buffers that were copied in.
+  // Arrays that overlap are one stretch, so they overlap here too.
+  function place(args) {
+    const places = new Map(), arrays = [], stretches = [];
+    for (const port of tensors) {
+      const given = args[port.name], length = check(port, args);
+      if (length === 0 || addresses.has(given)) places.set(port, length && addresses.get(given));
+      else arrays.push({ port, buffer: given.buffer, start: given.byteOffset, end: given.byteOffset + length });
+    }
+    for (const array of arrays.sort((a, b) => a.start - b.start)) {
+      array.stretch = stretches.find(({ buffer, end }) => buffer === array.buffer && end > array.start);
+      if (!array.stretch) stretches.push((array.stretch = { ...array }));
+      array.stretch.end = Math.max(array.stretch.end, array.end);
+      array.stretch.isWritten ||= array.port.isWritten;
+    }
+    for (const stretch of stretches) {
+      stretch.bytes = new Uint8Array(stretch.buffer, stretch.start, stretch.end - stretch.start);
+      stretch.address = take(stretch.bytes.length);
+      view(stretch.address, stretch.bytes.length).set(stretch.bytes);
+    }
+    for (const { port, start, stretch } of arrays) places.set(port, stretch.address + start - stretch.start);
+    return { places, stretches };
   }
 
   // Takes the arguments by name. A tensor is what keep() gave, or a typed array, which is copied in,
   // and out again if it is written.
   function run(args) {
     const start = top;
-    const copies = [];
-    function place({ name, isWritten, isUsed }) {
-      const given = args[name];
-      const length = isUsed ? tensorBytes(name, args) : 0;
-      if (length === 0) return 0;
-      if (!addresses.has(given) && !(ArrayBuffer.isView(given) && given.buffer !== exports.memory.buffer))
-        throw new TypeError(`${NAME}: \`${name}\` must be a typed array of your own, or what keep() gave`);
-      if (given.byteLength < length)
-        throw new RangeError(`${NAME}: \`${name}\` needs ${length} bytes, but has ${given.byteLength}`);
-      if (addresses.has(given)) return addresses.get(given);
-      const address = take(length);
-      view(address, length).set(bytesOf(given).subarray(0, length));
-      if (isWritten) copies.push(() => bytesOf(given).set(view(address, length)));
-      return address;
-    }
     try {
       const size = measure("workspace", args, [], [1]);
-      const values = PORTS.map((port) => (port.kind === "tensor" ? place(port) : number(port, args)));
+      const { places, stretches } = place(args);
+      const values = PORTS.map((port) => places.get(port) ?? number(port, args));
       const code = exports[`${NAME}_run`](...values, take(size), size, 0);
       if (code !== 0) fail(code);
-      for (const copy of copies) copy();
+      for (const { isWritten, bytes, address } of stretches) {
+        if (isWritten) bytes.set(view(address, bytes.length));
+      }
     } finally {
       top = start;
     }
@@ -120,15 +150,24 @@ std::string_view kind_of(const Port& port) {
   }
 }
 
+/// A pattern for the names of the typed arrays that may hold a type.
+std::string arrays_of(Type type) {
+  const int bits = std::max<int>(type.bits, 8);
+  if (type.scalar() == f32 || type.scalar() == f64) return format("Float{}", bits);
+  return format("(Ui|I)nt{}{}", bits, type.scalar() == f16 ? "|Float16" : "");
+}
+
 }  // namespace
 
 std::string print_loader(const Bundle& bundle) {
   const std::vector<std::string> names = port_names(bundle);
   std::string ports;
   for (size_t i = 0; const Port& port : bundle.ports) {
-    ports += format("  {{ name: \"{}\", kind: \"{}\"{}{} }}, // {}\n", names[i++], kind_of(port),
-                    port.alignment > 0 ? ", isUsed: true" : "",
-                    port.is_written ? ", isWritten: true" : "", as_comment(port.note));
+    ports += format("  {{ name: \"{}\", kind: \"{}\"", names[i++], kind_of(port));
+    if (port.alignment > 0) ports += format(", isUsed: true, arrays: /{}/", arrays_of(port.type));
+    if (port.is_written) ports += ", isWritten: true";
+    if (port.is_fixed) ports += ", isFixed: true";
+    ports += format(" }}, // {}\n", as_comment(port.note));
   }
   return format("// {}\n\nconst NAME = \"{}\";\nconst PORTS = [\n{}];\n{}",
                 as_comment(bundle.summary), bundle.name, ports, kLoader);

@@ -51,7 +51,7 @@ struct DealRecipe {
 };
 
 void expect_matrix(const Call& call, const Weight& weight) {
-  expect_rank(call, "weight", weight.values, 2, "N rows of GGUF blocks");
+  expect_rank(call, "weight", weight.values, 2, "N rows of GGUF blocks, of one expert at most");
 }
 
 }  // namespace
@@ -85,7 +85,8 @@ Panels read_panels(Call& call, const BlockFormat& format, const Weight& weight) 
   expect_matrix(call, weight);
   call.expect_within("weight.columns", weight.columns, 0, kLongestSide);
   if (weight.columns % format.values != 0)
-    call.refuse(tilewright::format("`weight.columns` must be a multiple of {}", format.values));
+    call.refuse(
+        tilewright::format("`weight.columns` must be given as K, a multiple of {}", format.values));
   Panels found{&format, weight.values.shape[0], weight.columns};
   const std::array given{MaybeTensor(weight.values), weight.scales, weight.extra};
   const std::array names{"weight.codes", "weight.scales", "weight.extra"};
@@ -110,15 +111,15 @@ Panels read_panels(Call& call, const BlockFormat& format, const Weight& weight) 
 PreparedWeight prepare_panels(Call& call, const BlockFormat& format, const Weight& weight) {
   expect_matrix(call, weight);
   const bool is_prepared = !weight.format.empty();
+  if (!is_prepared && weight.values.type != u8 && weight.values.type != i8)
+    call.refuse(tilewright::format("{} comes as rows of uint8, not of {}", format.name,
+                                   weight.values.type.name()));
   const int64_t columns =
       is_prepared ? weight.columns : columns_in(call, format, weight.values.shape[1]);
   const Panels given = is_prepared ? read_panels(call, format, weight) : Panels();
   Strided bytes;
   Strided outer = given.outer;
   if (!is_prepared) {
-    if (weight.values.type != u8 && weight.values.type != i8)
-      call.refuse(tilewright::format("{} comes as rows of uint8, not of {}", format.name,
-                                     weight.values.type.name()));
     bytes = call.rows("weight", weight.values, std::array{weight.values.type}).as(u8);
     if (weight.extra || weight.scales.has_value() != format.has_outer_scale()) {
       call.refuse(tilewright::format(

@@ -14,7 +14,7 @@ static int setting(const char* name, int otherwise) {
 }
 
 int cuGetErrorName(int result, const char** name) {
-  *name = result == 209 ? "CUDA_ERROR_NO_BINARY_FOR_GPU" : NULL;
+  *name = result == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : NULL;
   return *name == NULL;
 }
 int cuCtxGetCurrent(void** context) {
