@@ -129,10 +129,12 @@ void Call::expect_usable(std::string_view name, const TensorView& tensor,
         format("`{}` is on {}, but the call is on {}", name, tensor.device.str(), device_.str()));
   if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 0)
     refuse(format("`{}` must have dimensions, none of them negative", name));
-  const std::optional<Strided> joined = join_rows(tensor);
-  if (!joined || std::ranges::min(joined->strides) < 0)
-    refuse(format("`{}` has negative or too irregular strides: make it contiguous", name));
-  const int64_t count = count_rows(*joined);
+  const Strided dense = *join_rows({tensor.data, tensor.type, tensor.shape, nullptr, device_});
+  for (size_t d = 0; tensor.strides != nullptr && d < tensor.shape.size(); ++d) {
+    if (tensor.strides[d] < 0 && tensor.shape[d] > 1 && !dense.is_empty())
+      refuse(format("`{}` has negative strides: make it contiguous", name));
+  }
+  const int64_t count = dense.rows();
   if (std::max(count, tensor.shape.back()) > kLongestSide)
     refuse(format("`{}` has more than {} rows or columns", name, kLongestSide));
   if (is_rehearsal() && count == 0) refuse(format("to be precompiled, `{}` needs a row", name));
@@ -141,6 +143,7 @@ void Call::expect_usable(std::string_view name, const TensorView& tensor,
 Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<const Type> types) {
   expect_usable(name, tensor, types);
   std::optional<Strided> joined = join_rows(tensor);
+  if (!joined) return gather_by_parts(tensor);
   const int64_t count = count_rows(*joined);
   if (is_rehearsal() && count == 1 && tensor.strides != nullptr && tensor.shape.size() > 1) {
     // The stride of one row means nothing, except that more rows would have it.
@@ -154,6 +157,28 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
   const Strided dense = workspace(tensor.type, count, tensor.shape.back());
   gather(*joined, dense);
   return dense;
+}
+
+Strided Call::gather_by_parts(const TensorView& tensor) {
+  Strided whole = *join_rows({nullptr, tensor.type, tensor.shape, nullptr, device_});
+  whole = workspace(tensor.type, whole.rows(), whole.columns());
+  const size_t outer = tensor.shape.size() - Strided::kMostDimensions;
+  TensorView part{nullptr, tensor.type, tensor.shape.subspan(outer), tensor.strides + outer,
+                  device_};
+  const int64_t rows = count_rows(*join_rows(part));
+  const auto moved = [&](void* data, int64_t elements) {
+    return static_cast<std::byte*>(data) + bytes_of(tensor.type, Shape{elements});
+  };
+  for (int64_t first = 0; first < whole.rows(); first += rows) {
+    int64_t offset = 0;
+    int64_t number = first / rows;
+    for (size_t d = outer; d-- > 0; number /= tensor.shape[d])
+      offset += number % tensor.shape[d] * tensor.strides[d];
+    part.data = moved(tensor.data, offset);
+    gather(*join_rows(part), dense_matrix(moved(whole.data, first * whole.columns()), tensor.type,
+                                          device_, rows, whole.columns()));
+  }
+  return whole;
 }
 
 Strided Call::rows(const Strided& matrix) {

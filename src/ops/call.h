@@ -87,6 +87,8 @@ class Call : public Checker {
   }
 
  private:
+  /// A dense copy of a tensor that has more strides than one kernel takes.
+  Strided gather_by_parts(const TensorView& tensor);
   void move(const Strided& from, const Strided& to, bool goes_back);
   void run(LazyKernel& kernel, std::span<const Operand> operands);
   void* allocate(int position, Type type, std::span<const int64_t> shape, Handle& memory) const;

@@ -146,6 +146,23 @@ def test_strided_and_repeated_streams(sim):
     assert_equal(ops.mhc_post(f, x, post, comb.mT.contiguous().mT), ops.mhc_post(f, x, post, comb))
 
 
+def test_any_order_of_leading_dimensions(target):
+    x, *parameters = exact.pre_inputs(36, 4, 24)
+    x = x.view(3, 2, 2, 3, 4, 24).permute(3, 2, 1, 0, 4, 5)
+    wanted = ops.mhc_pre(x.contiguous(), *parameters)
+    assert all(map(torch.equal, ops.mhc_pre(x, *parameters), wanted))
+
+
+def test_the_layer_may_change_its_input_in_place(sim):
+    x, *parameters = exact.pre_inputs(3, 4, 24)
+    x.requires_grad_()
+    gradients = [
+        torch.autograd.grad(relu(ops.mhc_pre(x, *parameters)[0]).sum(), x)[0]
+        for relu in (torch.relu, torch.relu_)
+    ]
+    assert_equal(*gradients)
+
+
 def test_no_tokens(target):
     leaves = [x.requires_grad_() for x in exact.pre_inputs(2, 0, 4, 24)]
     dx, *sums = torch.autograd.grad(layer(*leaves).sum(), leaves)

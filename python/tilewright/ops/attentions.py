@@ -80,5 +80,5 @@ def _gradients(d_out: Any, d_lse: Any, out: Any, lse: Any, *arguments: Any) -> t
     return *own, *[None] * 4, sinks, *[None] * 9
 
 
-describe_to_torch("attention", _results, _gradients, needs_results=True)
+describe_to_torch("attention", _results, _gradients, saved_results=(0, 1))
 describe_to_torch("attention_backward", _gradients_like)

@@ -22,8 +22,8 @@ class _ForTorch(NamedTuple):
     """Takes the operator's arguments, and makes empty tensors like its results."""
     gradients: Callable[..., tuple[Any, ...]] | None
     """Takes each result's gradient and the arguments, and gives a gradient for each of those."""
-    needs_results: bool
-    """Whether `gradients` takes the results too, after their gradients."""
+    saved_results: tuple[int, ...]
+    """The places of the results that `gradients` takes too, after their gradients."""
 
 
 _for_torch: dict[str, _ForTorch] = {}
@@ -33,9 +33,12 @@ _core.set_library_folders(targets.nvrtc_folders())
 
 
 def describe_to_torch(
-    name: str, results: Callable[..., Any], gradients: Any = None, needs_results: bool = False
+    name: str,
+    results: Callable[..., Any],
+    gradients: Any = None,
+    saved_results: tuple[int, ...] = (),
 ) -> None:
-    _for_torch[name] = _ForTorch(results, gradients, needs_results)
+    _for_torch[name] = _ForTorch(results, gradients, saved_results)
     if "torch" in sys.modules:
         _define(name)  # An exported program may name it before anything has called it.
 
@@ -95,7 +98,7 @@ def _define(name: str) -> str:
     """Gives its name in torch."""
     import torch
 
-    operator, (results, gradients, needs_results) = _core.operators[name], _for_torch[name]
+    operator, (results, gradients, saved_results) = _core.operators[name], _for_torch[name]
     with _defining:
         if not hasattr(torch.ops.tilewright, name):
             defined = torch.library.custom_op(
@@ -107,7 +110,7 @@ def _define(name: str) -> str:
             defined.register_fake(results)
             if gradients:
                 backward = functools.partial(_backward, gradients)
-                save = functools.partial(_save, needs_results)
+                save = functools.partial(_save, saved_results)
                 defined.register_autograd(backward, setup_context=save)
             elif operator.results:
                 defined.register_autograd(_refusing(torch, name), setup_context=_note_shapes)
@@ -139,8 +142,8 @@ def _note_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.shapes = [getattr(x, "shape", None) for x in inputs]
 
 
-def _save(needs_results: bool, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    kept = (*output, *inputs) if needs_results else inputs
+def _save(saved_results: tuple[int, ...], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    kept = (*[output[place] for place in saved_results], *inputs)
     is_tensor = [hasattr(x, "shape") for x in kept]
     ctx.save_for_backward(*[x if yes else None for x, yes in zip(kept, is_tensor, strict=True)])
     ctx.others = [None if yes else x for x, yes in zip(kept, is_tensor, strict=True)]

@@ -58,7 +58,7 @@ def mhc_pre(
     *results, mixes = call(
         "mhc_pre", x, weight, scale, base, iterations, eps, post_factor, norm_eps
     )
-    own = results[:2] if _is_last_step(x, weight) else results
+    own = results if results[2].shape[-1] > 0 else results[:2]
     return (*own, mixes) if return_mixes else tuple(own)
 
 
@@ -125,7 +125,7 @@ def _pre_results(x: Any, weight: Any, *others: Any) -> tuple[Any, ...]:
 
 
 def _pre_gradients(*given: Any) -> tuple[Any, ...]:
-    (dy, d_pre, d_post, d_comb, d_mixes), mixes, arguments = given[:5], given[9], given[10:]
+    (dy, d_pre, d_post, d_comb, d_mixes), mixes, arguments = given[:5], given[5], given[6:]
     if _is_last_step(*arguments[:2]):
         d_post = d_comb = None
     own = call("mhc_pre_backward", *arguments, mixes, dy, d_mixes, d_pre, d_post, d_comb)
@@ -134,7 +134,7 @@ def _pre_gradients(*given: Any) -> tuple[Any, ...]:
 
 describe_to_torch("hc_split_sinkhorn", _split_results, _split_gradients)
 describe_to_torch("hc_split_sinkhorn_backward", lambda *given: _like(given[:3]))
-describe_to_torch("mhc_pre", _pre_results, _pre_gradients, needs_results=True)
+describe_to_torch("mhc_pre", _pre_results, _pre_gradients, saved_results=(4,))
 describe_to_torch("mhc_pre_backward", lambda *given: _like(given[:4]))
 describe_to_torch("mhc_post", lambda f, x, *others: x.new_empty(x.shape), mhc_post_backward)
 describe_to_torch("mhc_post_backward", lambda *given: _like(given[:4]))

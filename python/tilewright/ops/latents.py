@@ -115,6 +115,6 @@ def _gradients(d_out: Any, d_lse: Any, out: Any, lse: Any, *arguments: Any) -> t
 
 
 describe_to_torch("latent_attention", _results)
-describe_to_torch("sparse_attention", _results, _gradients, needs_results=True)
+describe_to_torch("sparse_attention", _results, _gradients, saved_results=(0, 1))
 describe_to_torch("sparse_attention_backward", _gradients_like)
 describe_to_torch("sparse_decode", _results)

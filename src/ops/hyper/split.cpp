@@ -1,6 +1,7 @@
 #include "ops/hyper/split.h"
 
 #include <cmath>
+#include <limits>
 
 #include "ops/hyper/split_kernels.h"
 #include "ops/norm/kernels.h"
@@ -39,8 +40,8 @@ Splitter::Splitter(Call& call, const Tokens& tokens, const Mixes& mixes, const T
       options_(options) {
   call.expect_within("iterations", options.iterations, 1, kMostIterations);
   call.expect_not_negative("eps", options.eps);
-  if (!std::isfinite(options.post_factor))
-    call.refuse(format("`post_factor` must be finite, but is {}", options.post_factor));
+  if (!(std::abs(options.post_factor) <= std::numeric_limits<float>::max()))
+    call.refuse(format("`post_factor` must be finite in float32, but is {}", options.post_factor));
 }
 
 std::vector<Operand> Splitter::operands(std::initializer_list<Operand> rest) const {

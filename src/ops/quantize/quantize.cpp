@@ -92,11 +92,12 @@ void quantize_in_place(const TensorView& x, std::string_view format, const Quant
   const Strided rows = call.rows("x", x, kFloats);
   const auto [scheme, least] = read_request(call, format, options, rows.rows(), rows.columns());
   if (rows.is_empty()) return;
-  const Strided given = *join_rows(x);
-  if (may_overlap(given)) call.refuse("elements of `x` may share memory");
+  const std::optional<Strided> given = join_rows(x);
+  if (!given) call.refuse("`x` has too irregular strides to be changed in place");
+  if (may_overlap(*given)) call.refuse("elements of `x` may share memory");
   call.launch(QuantizeRecipe{scheme, x.type, rows.columns(), true},
               {rows, Strided(), Strided(), int64_t{0}, int64_t{0}, least});
-  if (rows.data != x.data) call.scatter(rows, given);
+  if (rows.data != x.data) call.scatter(rows, *given);
 }
 
 Quantized rms_norm_quantize(const TensorView& x, const MaybeTensor& weight, std::string_view format,
