@@ -37,9 +37,8 @@ Quad decode_quad(const BlockFormat& format, const KnownOperand& weight, int64_t 
   const double least = minimum.defined() ? minimum->real : 0;
   Quad quad{};
   for (int i = 0; i < 4; ++i) {
-    const double scaled =
-        outer * scale->real *
-        static_cast<double>((codes->integer >> 8 * i & 255) / (1 << lift) - format.zero);
+    const int64_t code = (codes->integer >> 8 * i & 255) >> lift;
+    const double scaled = outer * scale->real * static_cast<double>(code - format.zero);
     quad.values.at(i) = scaled - least, quad.sizes.at(i) = std::abs(scaled) + std::abs(least);
   }
   return quad;
