@@ -1,5 +1,6 @@
 """The disk cache, shared by real processes that race, die and meet bad folders."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -76,6 +77,15 @@ def wait_until(holds):
         time.sleep(0.0005)
 
 
+def is_locked(path):
+    with path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def sizes(folder, pattern="*.entry"):
     return [path.stat().st_size for path in folder.glob(pattern)]
 
@@ -97,8 +107,11 @@ def test_a_writer_that_dies_holding_its_lock_blocks_nobody(folder):
         wait_until(lambda: any(folder.glob("*.entry")) and any(folder.glob("*.draft")))
         writer.send_signal(signal.SIGSTOP)
         try:
+            os.waitid(os.P_PID, writer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            # It may have stopped just before it took the lock, or after it gave it up.
+            holds_lock = any(map(is_locked, folder.glob("*.draft")))
             release(waiter)
-            if any(folder.glob("*.draft")):
+            if holds_lock:
                 with pytest.raises(subprocess.TimeoutExpired):
                     waiter.wait(timeout=0.3)
         finally:
