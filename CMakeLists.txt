@@ -83,13 +83,14 @@ if(TILEWRIGHT_TESTS)
     target_link_libraries(tilewright_tests PRIVATE
       tilewright tilewright_private GTest::gtest_main nlohmann_json::nlohmann_json
       $<TARGET_NAME_IF_EXISTS:tilewright_bench>)
-    # In two halves, which run side by side. Checking every operator takes as long as the rest.
-    add_test(NAME tilewright_tests COMMAND tilewright_tests --gtest_filter=-Checks.*
-      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+    # Checking every operator takes as long as the rest, so the two run side by side.
     if(TILEWRIGHT_COMMAND)
+      set(the_rest --gtest_filter=-Checks.*)
       add_test(NAME tilewright_checks COMMAND tilewright_tests --gtest_filter=Checks.*
         WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
     endif()
+    add_test(NAME tilewright_tests COMMAND tilewright_tests ${the_rest}
+      WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   endif()
 
   file(GLOB fuzzer CONFIGURE_DEPENDS tests/fuzz/*.cpp)
