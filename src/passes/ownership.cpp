@@ -112,12 +112,18 @@ Grain grain_of(const Parallel& loop) {
     const Buffer& buffer = access.buffer();
     if (!buffer->in_memory()) continue;
     const Linear last = read_linear(indices(access.element).back());
-    int64_t weight = buffer->type.total_bits() * (buffer->scope == Scope::Global ? 16 : 1);
-    for (const Expr& var : loop.vars) weight += uses(access.element, var) ? 1 << 16 : 0;
+    const int bits = buffer->type.total_bits();
+    const int64_t vector = std::max(1, 128 / bits);
+    const bool is_global = buffer->scope == Scope::Global;
+    int64_t reach = 0;
+    for (const Expr& var : loop.vars) reach += uses(access.element, var) ? 1 << 16 : 0;
     for (int axis = 0; axis < std::ssize(loop.vars); ++axis) {
-      if (last.coefficient(loop.vars[axis]) != 1 || weight <= best) continue;
+      // An iteration may take a whole vector by itself. That counts for less than any element.
+      const int64_t step = last.coefficient(loop.vars[axis]);
+      const int64_t weight = reach + (step == 1 ? bits * (is_global ? 16 : 1) : 0);
+      if ((step != 1 && step != vector) || weight <= best) continue;
       best = weight;
-      grain = {axis, std::max(1, 128 / buffer->type.total_bits()), buffer->scope == Scope::Global};
+      grain = {axis, vector / step, is_global};
     }
   }
   return grain;

@@ -175,6 +175,16 @@ def test_a_programs_own_copies_in_a_parallel_loop_are_not_awaited_for_it(sim):
             T.copy(tile, Y)  # <-
 
 
+def test_neighbouring_threads_take_neighbouring_vectors(sim):
+    @run(torch.zeros(64, dtype=torch.int32), torch.zeros(64, 32, dtype=torch.int32), threads=128)
+    def result(Offsets, Threads):
+        for i, j in T.Parallel(64, 8):
+            for k in T.vectorized(4):
+                Threads[i, 4 * j + k] = Offsets[i] + T.get_thread_binding()
+
+    assert_equal(result, (torch.arange(64 * 32, dtype=torch.int32) // 4 % 128).view(64, 32))
+
+
 def test_recomputed_addresses_are_the_same(target):
     x = small(3, 2, 128)
 
