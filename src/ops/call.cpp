@@ -16,9 +16,9 @@ std::string one_of(const std::vector<std::string>& names) {
   return format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
 }
 
-int64_t count_rows(const Strided& tensor) {
+int64_t count_rows(const TensorView& tensor) {
   int64_t count = 1;
-  for (size_t d = 0; d + 1 < tensor.rank; ++d) count *= tensor.shape[d];
+  for (size_t d = 0; d + 1 < tensor.shape.size(); ++d) count *= tensor.shape[d];
   return count;
 }
 
@@ -129,12 +129,11 @@ void Call::expect_usable(std::string_view name, const TensorView& tensor,
         format("`{}` is on {}, but the call is on {}", name, tensor.device.str(), device_.str()));
   if (tensor.shape.empty() || std::ranges::min(tensor.shape) < 0)
     refuse(format("`{}` must have dimensions, none of them negative", name));
-  const Strided dense = *join_rows({tensor.data, tensor.type, tensor.shape, nullptr, device_});
+  const int64_t count = count_rows(tensor);
   for (size_t d = 0; tensor.strides != nullptr && d < tensor.shape.size(); ++d) {
-    if (tensor.strides[d] < 0 && tensor.shape[d] > 1 && !dense.is_empty())
+    if (tensor.strides[d] < 0 && tensor.shape[d] > 1 && count > 0 && tensor.shape.back() > 0)
       refuse(format("`{}` has negative strides: make it contiguous", name));
   }
-  const int64_t count = dense.rows();
   if (std::max(count, tensor.shape.back()) > kLongestSide)
     refuse(format("`{}` has more than {} rows or columns", name, kLongestSide));
   if (is_rehearsal() && count == 0) refuse(format("to be precompiled, `{}` needs a row", name));
@@ -144,7 +143,7 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
   expect_usable(name, tensor, types);
   std::optional<Strided> joined = join_rows(tensor);
   if (!joined) return gather_by_parts(tensor);
-  const int64_t count = count_rows(*joined);
+  const int64_t count = count_rows(tensor);
   if (is_rehearsal() && count == 1 && tensor.strides != nullptr && tensor.shape.size() > 1) {
     // The stride of one row means nothing, except that more rows would have it.
     gather(*joined, workspace(tensor.type, 1, tensor.shape.back()));
@@ -160,12 +159,11 @@ Strided Call::matrix(std::string_view name, const TensorView& tensor, std::span<
 }
 
 Strided Call::gather_by_parts(const TensorView& tensor) {
-  Strided whole = *join_rows({nullptr, tensor.type, tensor.shape, nullptr, device_});
-  whole = workspace(tensor.type, whole.rows(), whole.columns());
+  const Strided whole = workspace(tensor.type, count_rows(tensor), tensor.shape.back());
   const size_t outer = tensor.shape.size() - Strided::kMostDimensions;
   TensorView part{nullptr, tensor.type, tensor.shape.subspan(outer), tensor.strides + outer,
                   device_};
-  const int64_t rows = count_rows(*join_rows(part));
+  const int64_t rows = count_rows(part);
   const auto moved = [&](void* data, int64_t elements) {
     return static_cast<std::byte*>(data) + bytes_of(tensor.type, Shape{elements});
   };

@@ -47,7 +47,7 @@ struct Result {
   std::string describe() const {
     if (shapes.empty()) return "never written";
     const auto& [rows, last] = shapes.back();
-    const Shape& before = shapes.end()[shapes.size() > 1 ? -2 : -1].second;
+    const Shape& before = shapes[std::max<size_t>(shapes.size(), 2) - 2].second;
     GrowingTensor guess{type, last, Shape(last.size())};
     const GrowingTensor at_most = guess;
     for (size_t d = 0; d < std::min(last.size(), before.size()); ++d)
@@ -119,15 +119,15 @@ class Exporter : Caller {
   }
 
   void run(DeviceId device) {
-    std::vector<Shape> shapes;
-    shapes.reserve(inputs_);
+    std::deque<Shape> shapes;
     std::vector<Operator::Value> given;
     for (const auto& value : values_) {
       std::visit(
           [&]<class T>(const T& held) {
             if constexpr (std::is_same_v<T, GrowingTensor>) {
               const auto place = static_cast<int>(shapes.size());
-              const Shape& shape = shapes.emplace_back(shape_at(held, rows_));
+              shapes.push_back(shape_at(held, rows_));
+              const Shape& shape = shapes.back();
               trace_.set_bytes(place, dense_bytes(held.type, shape));
               given.emplace_back(
                   TensorView{Trace::address_of(place), held.type, shape, nullptr, device});

@@ -7,15 +7,6 @@
 namespace tilewright {
 namespace {
 
-int tensor_number(const Program& program, const Buffer& tensor) {
-  const auto& parameters = program.parameters;
-  const auto parameter = std::ranges::find(parameters, tensor, &Parameter::tensor);
-  if (parameter != parameters.end()) return static_cast<int>(parameter - parameters.begin());
-  const auto workspace = std::ranges::find(program.workspaces, tensor, &Workspace::buffer);
-  TILE_CHECK(workspace != program.workspaces.end());
-  return static_cast<int>(std::ssize(parameters) + (workspace - program.workspaces.begin()));
-}
-
 Plan::Map plan_map(const Program& program, const TensorMap& map, const Symbols& symbols) {
   const size_t rank = map.box.size();
   TILE_CHECK(rank <= TensorMapSpec::kMaxRank && map.extents.size() == rank &&
@@ -70,6 +61,15 @@ TensorMapSpec spec_of(const Plan::Map& map, const Invocation& call) {
 }
 
 }  // namespace
+
+int tensor_number(const Program& program, const Buffer& tensor) {
+  const auto& parameters = program.parameters;
+  const auto parameter = std::ranges::find(parameters, tensor, &Parameter::tensor);
+  if (parameter != parameters.end()) return static_cast<int>(parameter - parameters.begin());
+  const auto workspace = std::ranges::find(program.workspaces, tensor, &Workspace::buffer);
+  TILE_CHECK(workspace != program.workspaces.end());
+  return static_cast<int>(std::ssize(parameters) + (workspace - program.workspaces.begin()));
+}
 
 Plan make_plan(const Program& lowered, const Symbols& symbols) {
   Plan plan;

@@ -89,4 +89,7 @@ inline void run_blocking(Caller* caller, const std::function<void()>& work) {
   caller != nullptr ? caller->run_blocking(work) : work();
 }
 
+/// Its place among the parameters, which the workspaces follow.
+int tensor_number(const Program& program, const Buffer& tensor);
+
 }  // namespace tilewright

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "driver/export/text.h"
+#include "runtime/plan.h"
 #include "support/check.h"
 
 namespace tilewright::exporting {
@@ -98,12 +99,9 @@ class FormulaPrinter {
 };
 
 std::string print_tensor(const Program& program, const Buffer& tensor) {
-  const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
-  if (parameter != program.parameters.end())
-    return format("t[{}]", parameter - program.parameters.begin());
-  const auto workspace = std::ranges::find(program.workspaces, tensor, &Workspace::buffer);
-  TILE_CHECK(workspace != program.workspaces.end());
-  return format("room{}", workspace - program.workspaces.begin());
+  const int64_t number = tensor_number(program, tensor);
+  const int64_t given = std::ssize(program.parameters);
+  return number < given ? format("t[{}]", number) : format("room{}", number - given);
 }
 
 std::string print_launch(const Bundle::Lowered& lowered, const Launch& kernel, int number) {

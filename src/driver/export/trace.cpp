@@ -148,6 +148,7 @@ void Trace::copy(const void* to, const void* from, size_t bytes) {
 void Trace::launch(const CompiledKernel& kernel, std::span<const Argument> arguments) {
   const Origin origin = Origin::of(kernel);
   expect_exportable(origin);
+  // cppcheck-suppress danglingLifetime ; it refers to what the kernel holds
   toolchain_ = &origin.toolchain;
   const Signature& signature = origin.signature;
   Arena arena;
