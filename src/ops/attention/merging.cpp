@@ -26,7 +26,7 @@ Expr log_sum_exp(const Expr& top, const Expr& sum) {
 
 void merge(const PartialResults& parts, const std::optional<Expr>& sink,
            const std::function<Element(const Expr&)>& out, const Element& lse) {
-  constexpr int kAtOnce = 16;  // Loads that a thread has in flight.
+  const int at_once = parts.columns > 256 ? 4 : 16;  // So that a thread has 16 loads in flight.
   const Tile terms = fragment("terms", f32, {parts.most});
   const Tile shares = shared("shares", f32, {parts.most});
   const Tile top = fragment("top", f32, {1});
@@ -43,9 +43,9 @@ void merge(const PartialResults& parts, const std::optional<Expr>& sink,
   reduce_sum(terms, sum);
 
   clear(total);
-  for (const Expr& first : serial(0, parts.count, kAtOnce)) {
+  for (const Expr& first : serial(0, parts.count, at_once)) {
     for (const Expr& d : parallel(parts.columns)) {
-      for (const Expr& s : unrolled(kAtOnce))
+      for (const Expr& s : unrolled(at_once))
         total(d) += shares((first + s) % parts.most) * parts.total(first + s, d);
     }
   }

@@ -101,14 +101,12 @@ class Backward {
                   shared("divisor", f32, {rows_}),
                   shared("mean", f32, {rows_}),
                   shared("targets", i32, {keys_})};
-    const auto gather_keys = [&](const Expr& first) {
-      t.kv.gather(
-          o_.cache,
-          [&](const Expr& j) {
-            return o_.locate(o_.cache, line, first + j, let("entry", o_.entry(line, first + j)));
-          },
-          r_.is_hopper);
+    const Tile entries = fragment("entries", i32, {keys_});
+    const auto look_up = [&](const Expr& first) {
+      for (const Expr& j : parallel(keys_)) entries(j) = o_.entry(line, first + j);
     };
+    const auto locate = [&](const Expr& j) { return o_.locate(o_.cache, line, j, entries(j)); };
+    const auto gather_keys = [&] { t.kv.gather(o_.cache, locate, r_.is_hopper); };
 
     // A query that sees no key may hold anything.
     const Expr token = let("token", trunc_div(line.list, o_.groups));
@@ -125,19 +123,19 @@ class Backward {
     copy(d_out_(line.list, row, 0), t.d_out);
     for (const LatentTile::Piece& piece : t.d_q.pieces) clear(piece.tile);
 
-    if (r_.is_hopper) gather_keys(0);
+    if (r_.is_hopper) look_up(0), gather_keys();
     for (const Expr& first : serial(0, line.count, keys_)) {
-      if (!r_.is_hopper) gather_keys(first);
+      if (!r_.is_hopper) look_up(first), gather_keys();
       for (const Expr& j : parallel(keys_)) {
-        const Expr entry = let("entry", o_.entry(line, first + j));
-        t.targets(j) = select(o_.locate(o_.cache, line, first + j, entry).is_valid(),
-                              (line.batch * o_.cache.rows + entry) * o_.groups + line.group, -1);
+        t.targets(j) =
+            select(locate(j).is_valid,
+                   (line.batch * o_.cache.rows + entries(j)) * o_.groups + line.group, -1);
       }
-      if (r_.is_hopper) wait_for_copies(), sync_threads();
+      if (r_.is_hopper) look_up(first + keys_), wait_for_copies(), sync_threads();
       differentiate(t);
       for (size_t i = 0; i < q.pieces.size(); ++i)
         gemm(t.d_scores, t.kv.pieces[i].tile, t.d_q.pieces[i].tile);
-      if (r_.is_hopper) gather_keys(first + keys_);
+      if (r_.is_hopper) gather_keys();
       send(t);
     }
     if (r_.is_hopper) wait_for_copies();
