@@ -25,9 +25,16 @@ class Relay {
     given_.advance();
   }
 
-  void widen() const {
+  void widen(int threads) const {
     pass([&](const Expr& from, const Expr& to) {
-      copy(from_.tiles.at(from, all, all), to_.tiles.at(to, all, all));
+      // All are read first, since no load would be moved ahead of a store.
+      const std::vector<Expr>& shape = from_.tiles.shape();
+      const Tile codes = fragment("codes", from_.tiles.type(), {shape[1], shape[2]});
+      place_elements(codes, [&](const std::vector<Expr>& at, const Expr& /*copy*/) {
+        return (at[0] * shape[2] + at[1]) / 8 % threads;
+      });
+      copy(from_.tiles.at(from, all, all), codes);
+      copy(codes, to_.tiles.at(to, all, all));
     });
   }
 
@@ -87,8 +94,8 @@ void rewrite_cache(const AttentionBlock& block, int first) {
       block.for_each_job([&](const AttentionJob& /*job*/, const Expr& steps) {
         for ([[maybe_unused]] const Expr& step : serial(steps)) {
           if (block.widens()) {
-            keys.widen();
-            values.widen();
+            keys.widen(each);
+            values.widen(each);
             continue;
           }
           values.pass([&](const Expr& from, const Expr& to) {
