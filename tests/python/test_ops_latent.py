@@ -21,6 +21,7 @@ from tilewright import ArgumentError, CompileError, ops
 BF16, F16 = torch.bfloat16, torch.float16
 full = pytest.mark.full
 both_schedules = pytest.mark.parametrize("split", [False, True])
+few_and_many_heads = pytest.mark.parametrize("heads", [4, 36])  # Hopper has a kernel for each.
 
 
 def numbers(*values):
@@ -39,6 +40,7 @@ def check(q, kv, indices, value_dim, split=False, sample=None, **options):
     [
         (72, 576, 512, BF16),
         (8, 512, 512, F16),
+        (27, 320, 256, BF16),
         (5, 37, 20, BF16),
         pytest.param(300, 128, 128, BF16, marks=full),
         pytest.param(16, 448, 384, F16, marks=full),
@@ -49,31 +51,33 @@ def test_widths_and_head_counts(target, heads, dim, value_dim, dtype):
     check(*sparse_inputs(1, 3, 90, heads, dim, 130, dtype), value_dim)
 
 
-@both_schedules
-def test_sinks_lengths_and_the_causal_mask(target, split):
-    q, kv, indices = sparse_inputs(2, 4, 50, 4, 192, 300)
-    sinks = torch.tensor([-math.inf, 0.5, 6.0, math.inf])
+@pytest.mark.parametrize(("heads", "split"), [(4, False), (4, True), (36, False)])
+def test_sinks_lengths_and_the_causal_mask(target, heads, split):
+    q, kv, indices = sparse_inputs(2, 4, 50, heads, 192, 300)
+    sinks = torch.tensor([-math.inf, 0.5, 6.0, math.inf] * (heads // 4))
     lengths = numbers(300, 7, 999, 129, 0, -5, 64, 200).view(2, 4)
     check(q, kv, indices, 128, split, sinks=sinks, causal=True, lengths=lengths, scale=0.2)
     check(q, kv[:1], indices.long(), 128, split, sinks=sinks, lengths=numbers(65, 250))
 
 
 def test_more_queries_than_processors(target):
-    q, kv, indices = sparse_inputs(1, 280, 40, 2, 192, 3)
+    q, kv, indices = sparse_inputs(1, 280, 40, 33, 192, 3)
     check(q, kv, indices, 128, sample=[0, 1, 2, 131, 132, 133, 263, 264, 279])
 
 
-def test_groups_of_heads_have_their_own_keys(target):
-    q, kv = normal(2, 3, 6, 192), normal(2, 30, 2, 192)
+@few_and_many_heads
+def test_groups_of_heads_have_their_own_keys(target, heads):
+    q, kv = normal(2, 3, 2 * heads, 192), normal(2, 30, 2, 192)
     indices = torch.randint(-3, 30, (2, 3, 2, 70), dtype=torch.int32)
     out, lse = ops.sparse_attention(q, kv, indices, 128, split_keys=False, return_lse=True)
-    for g, heads in enumerate((slice(0, 3), slice(3, 6))):
-        results = out[:, :, heads], lse[:, :, heads]
-        assert_sparse(results, q[:, :, heads], kv[:, :, g], indices[:, :, g])
+    for g, own in enumerate((slice(heads), slice(heads, None))):
+        results = out[:, :, own], lse[:, :, own]
+        assert_sparse(results, q[:, :, own], kv[:, :, g], indices[:, :, g])
 
 
-def test_rows_that_no_index_names_may_hold_anything(target):
-    q, kv, indices = sparse_inputs(1, 3, 200, 4, 192, 70)
+@few_and_many_heads
+def test_rows_that_no_index_names_may_hold_anything(target, heads):
+    q, kv, indices = sparse_inputs(1, 3, 200, heads, 192, 70)
     indices[indices == 0] = -1
     is_named = torch.isin(torch.arange(200), indices)
     check(q, torch.where(is_named[:, None], kv, math.nan), indices, 128)
@@ -94,10 +98,11 @@ def test_any_strides_and_alignment(target):
     check(q[..., 1:385:2].transpose(1, 2), kv[..., 3:195], indices[:, [0, 1, 2, 0]], 128)
 
 
+@few_and_many_heads
 @pytest.mark.parametrize(("queries", "keys", "slots"), [(0, 9, 9), (2, 0, 9), (2, 9, 0)])
-def test_empty_tensors(target, queries, keys, slots):
+def test_empty_tensors(target, heads, queries, keys, slots):
     indices = torch.zeros(1, queries, slots, dtype=torch.int32)
-    check(normal(1, queries, 4, 192), normal(1, keys, 192), indices, 128)
+    check(normal(1, queries, heads, 192), normal(1, keys, 192), indices, 128)
 
 
 def test_within_the_bounds_of_flash_mla(target):

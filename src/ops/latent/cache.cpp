@@ -9,6 +9,9 @@ Tensor declare_memory(KernelBuilder& kernel, const std::string& name, Type type,
                       {std::max(grain / type.bytes(), 1), 1});
 }
 
+/// So that no index, however wrong, gives a negative offset.
+Expr as_count(const Expr& number) { return cast(i64, cast(u32, number)); }
+
 }  // namespace
 
 std::optional<RowFormat> RowFormat::of_bytes(int64_t bytes) {
@@ -32,19 +35,23 @@ Cache::Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& fo
       by_group_(kernel.scalar(name + "_by_group", i64)) {}
 
 Expr Cache::start(const Expr& page, const Expr& group) const {
-  return page * by_page_ + group * by_group_;
+  return as_count(page) * by_page_ + group * by_group_;
 }
 
 Cache::Row Cache::row(const Expr& is_valid, const Expr& start, const Expr& index) const {
-  const Expr valid = let("is_valid", is_valid);
-  const auto if_valid = [&](const Expr& offset) {
-    return computed_once("offset", select(valid, let("own", offset), -1));
+  const auto named = [](const Expr& value) {
+    const Expr offset = computed_once("offset", value);
+    assume(offset >= 0);
+    return offset;
   };
-  const Expr offset = if_valid(start + cast(i64, index) * by_row_);
-  if (form.format.has_scales_inside) return {offset, offset};
+  const Expr own = as_count(index);
+  Row row{named(start + own * as_count(by_row_)), {}, let("is_valid", is_valid)};
   const int grain = form.scales_grain();
-  return {offset,
-          if_valid(start * (form.grain / grain) + index * (form.format.scale_bytes / grain))};
+  row.scales_offset =
+      form.format.has_scales_inside
+          ? row.offset
+          : named(start * (form.grain / grain) + own * (form.format.scale_bytes / grain));
+  return row;
 }
 
 Cache::Row Cache::numbered_row(const Expr& number) const {

@@ -40,10 +40,10 @@ struct CacheForm {
 /// every grain. So one number finds a row whatever the strides, and -1 finds zeros.
 class Cache {
  public:
+  /// The offsets of an invalid row may be those of any other.
   struct Row {
     Expr offset, scales_offset;
-
-    Expr is_valid() const { return offset >= 0; }
+    Expr is_valid = true;
   };
 
   Cache(KernelBuilder& kernel, const std::string& name, const CacheForm& form);

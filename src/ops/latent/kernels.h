@@ -28,6 +28,18 @@ struct StagedLatentRecipe {
   bool operator==(const StagedLatentRecipe&) const = default;
 };
 
+/// The same for few heads, which that one would pad.
+struct NarrowLatentRecipe {
+  static constexpr int kMostHeads = 32;
+
+  LatentForm form;
+  int heads;  ///< In a block's tiles.
+
+  static bool takes(const LatentForm& form, int64_t rows);
+  Kernel build() const;
+  bool operator==(const NarrowLatentRecipe&) const = default;
+};
+
 /// A block keeps a tile of heads. It sums their gradient, and adds to that of each of their keys.
 struct SparseGradientRecipe {
   LatentForm form;

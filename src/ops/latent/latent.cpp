@@ -65,7 +65,9 @@ void launch_forward(Call& call, const LatentProblem& p, const Attended& attended
   }
   const std::vector<Operand> operands = p.operands(teams, results);
   if (form.is_split) call.launch(LatentSplitRecipe{form, LatentSplitRecipe::Plan}, operands);
-  if (is_staged) {
+  if (is_staged && NarrowLatentRecipe::takes(form, p.rows)) {
+    call.launch(NarrowLatentRecipe{form, static_cast<int>(round_up(p.rows, 16))}, operands);
+  } else if (is_staged) {
     call.launch(StagedLatentRecipe{form}, operands);
   } else {
     call.launch(PlainLatentRecipe{form, tiling, is_cpu ? kWidestLatent : 512}, operands);

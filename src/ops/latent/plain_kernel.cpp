@@ -24,7 +24,7 @@ void attend(const LatentOperands& o, const LatentJob& job, const Expr& in_band, 
     o.with_cache(line, first / kStep * kStep, [&](const Cache& cache) {
       kv.gather(cache, [&](const Expr& j) {
         Cache::Row row = o.locate(cache, line, first + j, let("entry", o.entry(line, first + j)));
-        is_valid(j) = row.is_valid();
+        is_valid(j) = row.is_valid;
         return row;
       });
     });

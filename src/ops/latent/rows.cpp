@@ -29,8 +29,8 @@ void LatentTile::gather(const Cache& from, const Locate& locate, bool ahead) con
   const Tile of_scales = format.has_scales_inside ? offsets : shared("scales_offsets", i64, {rows});
   for (const Expr& i : parallel(rows)) {
     const Cache::Row row = locate(i);
-    offsets(i) = row.offset;
-    if (!format.has_scales_inside) of_scales(i) = row.scales_offset;
+    offsets(i) = select(row.is_valid, row.offset, -1);
+    if (!format.has_scales_inside) of_scales(i) = select(row.is_valid, row.scales_offset, -1);
   }
   const auto row_at = [&](const Expr& i) { return Cache::Row{offsets(i), of_scales(i)}; };
 

@@ -82,7 +82,8 @@ class Scorer {
   }
 
   /// The slot before is released only once these products have started, so that the tensor cores
-  /// take them first, and the softmax runs beside the summers' product.
+  /// take them first, and the softmax runs beside the summers' product. But summers that widen
+  /// have no time to wait.
   void score() const {
     const Expr before = turn_.slot();
     turn_.advance();
@@ -93,6 +94,7 @@ class Scorer {
            {.transpose_b = true, .clear = first == 0, .async = true});
     };
     const int half = block_.first_columns();
+    if (block_.widens()) block_.ring.release(before);
     wait(block_.has_first_columns(slot), now / Block::kSlots);
     fence_proxy();
     multiply(q_.at(all, Slice{0, half}), 0, half);
@@ -100,7 +102,7 @@ class Scorer {
     fence_proxy();
     multiply(q_.at(all, Slice{half, held_}), half, held_);
     if (rest_) multiply(*rest_, held_, o_.form.dim());
-    block_.ring.release(before);
+    if (!block_.widens()) block_.ring.release(before);
     wait_for_gemms();
     mask(slot);
     weigh(slot);

@@ -21,8 +21,8 @@ struct StagedBlock {
   enum NamedBarrier : uint8_t { kOfScorer = 1, kOfSummers };
 
   /// The words that tell both roles what a slot holds. For queries, they are the job's steps, none
-  /// if there is no job, and the destination of the job before. For keys, the steps are negative,
-  /// and then come a bit for each valid key, and the tile's `lead`.
+  /// if there is no job, and the destination of the job before. For keys, they are a bit for each
+  /// valid one, and the tile's `lead`.
   enum Note : uint8_t { kSteps, kList, kRow, kPart, kNotes, kValid = kList, kLead = kPart };
 
   StagedBlock(const LatentOperands& operands, const LatentSchedule& schedule, const Expr& block);
@@ -32,6 +32,8 @@ struct StagedBlock {
   Destination destination(const Expr& slot) const;
   /// A slot's columns arrive in two parts, so that the scores can start on the first.
   int first_columns() const { return o.form.value_dim / 2; }
+  /// Codes are widened in their slot, by the warp that copied them, one turn later.
+  bool widens() const { return o.form.cache.format.coded > 0; }
   Part weights(const Expr& slot) const {
     return slots.at(slot, all, Slice{o.form.value_dim, o.form.value_dim + kStep});
   }
@@ -53,20 +55,28 @@ class Gatherer {
 
   /// Starts the loads for a slot that is free.
   void fill(const Turn& turn) const;
+  /// Before that: widens any codes of the turn before, and hands them on.
+  void land(const Turn& turn) const;
 
  private:
-  using Locate = std::function<Cache::Row(const Expr& i)>;
+  using Rows = std::array<Cache::Row, 2>;  ///< A thread's own.
 
-  /// Codes are widened in their slot, by the thread that copied them, one turn later.
-  bool widens() const { return o_.form.cache.format.coded > 0; }
+  Expr own_row(const Expr& which) const { return row_ + 2 * which; }
   void start_job(const Expr& turn) const;
   void start_step(const Expr& turn) const;
-  void copy_floats(const Cache& from, const Locate& locate, const Expr& turn) const;
-  void copy_codes(const Cache& from, const Cache::Row& row, const Expr& slot) const;
+  void copy_columns(const Cache& from, const Rows& rows, const Expr& slot, int first,
+                    int end) const;
+  void copy_floats(const Cache& from, const Rows& rows, const Expr& turn) const;
+  void copy_codes(const Cache& from, const Rows& rows, const Expr& slot) const;
   void widen(const Expr& slot) const;
 
   const StagedBlock& block_;
   const LatentOperands& o_;
+  /// Each row's entry is read by four lanes, and handed to those that copy it.
+  Expr looked_up_;
+  /// Eight threads copy 128 bytes of a row, and then of the next but one. The rows of a half-warp
+  /// lie four apart, where the swizzle puts their codes in other banks.
+  Expr row_, run_;
   Element number_;  ///< Of the next line.
   Element key_, end_;
   Element entry_;    ///< That of the key that this lane looks up, in the next step.

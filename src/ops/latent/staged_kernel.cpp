@@ -18,10 +18,10 @@ void multiply_rows(const Block& block, const Expr& slot, const Tile& total) {
 }
 
 void rescale(const Block& block, const Expr& slot, const Tile& total) {
-  const auto changes = [&](int row) {
-    return block.factors(slot, row + thread_index() % kWarpSize) != 1;
-  };
-  for (Taken _ : when(ballot(changes(0) | changes(kWarpSize)) != 0))
+  const Tile pair = local("pair", f32, {2});
+  for (const Expr& i : vectorized(2))
+    pair(i) = block.factors(slot, thread_index() % kWarpSize * 2 + i);
+  for (Taken _ : when(ballot((pair(0) != 1) | (pair(1) != 1)) != 0))
     multiply_rows(block, slot, total);
 }
 
@@ -47,6 +47,8 @@ void sum_values(const Block& block) {
   const Gatherer gatherer(block);
   const Turn next(Block::kSlots);
   const auto refill = [&] {
+    gatherer.land(next);
+    wait_for_gemms();
     sync_summers();
     gatherer.fill(next);
     next.advance();
@@ -61,7 +63,7 @@ void sum_values(const Block& block) {
     for ([[maybe_unused]] const Expr& step : serial(let("own", steps))) {
       const Expr slot = block.ring.acquire(next.now());
       rescale(block, slot, total);
-      gemm(block.weights(slot), block.slots.at(slot, all, Slice{0, width}), total);
+      gemm(block.weights(slot), block.slots.at(slot, all, Slice{0, width}), total, {.async = true});
       refill();
     }
     const Expr slot = block.ring.acquire(next.now());
