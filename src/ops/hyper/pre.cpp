@@ -1,6 +1,7 @@
 // The step before a layer: it finds the coefficients of the streams, and the layer's input.
 #include "ops/hyper/pre_gradients.h"
 #include "ops/hyper/projection.h"
+#include "ops/hyper/split_kernels.h"
 #include "ops/norm/kernels.h"
 #include "support/check.h"
 
@@ -48,26 +49,30 @@ struct Pre {
   Strided room_for_sums(int64_t parts) const {
     const int sums = mixes.sum_columns();
     return reshaped(call.workspace(f32, parts * tokens.count(), sums),
-                    {parts, tokens.count(), sums});
+                    {tokens.count(), parts, sums});
   }
-  void split(const Strided& sums, const MhcInput& result) const {
-    splitter.split_sums(sums, streams.columns(), eps, tokens.rows(result.mixes), result.mixing);
+  /// Those of a kernel that splits these sums, and then the rest.
+  std::vector<Operand> splitting(const Strided& sums, const MhcInput& result,
+                                 std::initializer_list<Operand> rest = {}) const {
+    std::vector<Operand> all = splitter.operands(tokens.rows(result.mixes), result.mixing);
+    all.insert(all.end(), {sums, streams.columns(), eps});
+    all.insert(all.end(), rest);
+    return all;
   }
 
   void run_resident(const ResidentRecipe& recipe, const MhcInput& result) const {
     const Strided sums = room_for_sums(recipe.parts());
     const Strided words = by_stream(x.as(u32), {u32, streams.count, streams.width / 2});
     const int64_t clusters = recipe.clusters(tokens.count(), call.machine().processors);
-    call.launch(recipe, splitter.operands({words, weight_by_stream(), eps, clusters, sums,
-                                           tokens.rows(result.y)}));
-    split(sums, result);
+    call.launch(recipe, splitting(sums, result,
+                                  {words, weight_by_stream(), clusters, tokens.rows(result.y)}));
   }
 
   void run_in_two_passes(const MhcInput& result) const {
     const ProjectionRecipe recipe{streams, mixes, call.machine().target.kind == Target::Host};
     const Strided sums = room_for_sums(recipe.parts(tokens.count(), call.machine().processors));
     call.launch(recipe, {x, weight, sums});
-    split(sums, result);
+    call.launch(SplitRecipe{mixes, true}, splitting(sums, result));
     call.launch(CollapseRecipe{streams},
                 {by_stream(x, streams), tokens.rows(result.mixing.pre), tokens.rows(result.y)});
   }

@@ -73,7 +73,7 @@ Kernel PreFactorsRecipe::build() const {
         along += dm * all_mixes(token, n);
       }
       for (int n = 0; n < mixes.streams; ++n)
-        factors(token, places.of_dy(n)) = p.pre(n, all_mixes(token, n));
+        factors(token, places.of_dy(n)) = p.pre(p.logit(n, all_mixes(token, n)));
       factors(token, places.of_x()) = -(r * along / cast(f32, columns)) * r;
       for (int n = places.of_x() + 1; n < places.columns(); ++n) factors(token, n) = 0.0;
     }

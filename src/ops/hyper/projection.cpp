@@ -34,7 +34,7 @@ Kernel ProjectionRecipe::build() const {
   const Expr parts = kernel.dynamic("parts");
   const Tensor x = declare_rows(kernel, "x", streams.type, tokens, streams.columns());
   const Tensor weight = kernel.input("weight", f32, {count, streams.columns()});
-  const Tensor sums = kernel.input("sums", f32, {parts, tokens, mixes.sum_columns()});
+  const Tensor sums = kernel.input("sums", f32, {tokens, parts, mixes.sum_columns()});
   const int64_t steps = pieces(streams.columns(), kDepth);
 
   for (auto [block, part] : grid({ceil_div(tokens, rows()), parts}, {.threads = 128})) {
@@ -66,8 +66,8 @@ Kernel ProjectionRecipe::build() const {
         terms(i, j) = cast(f32, x_tile(i, j)) * cast(f32, x_tile(i, j));
       reduce_sum(terms, squares, {.clear = false});
     }
-    for (const Expr& i : parallel(rows())) sums(part, top + i, 0) = squares(i);
-    for (auto [i, n] : parallel(rows(), padded)) sums(part, top + i, 1 + n) = products(i, n);
+    for (const Expr& i : parallel(rows())) sums(top + i, part, 0) = squares(i);
+    for (auto [i, n] : parallel(rows(), padded)) sums(top + i, part, 1 + n) = products(i, n);
   }
   return kernel.finish();
 }

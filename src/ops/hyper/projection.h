@@ -1,6 +1,6 @@
 // The kernels that multiply a token's streams by the weight of `mhc_pre`.
 //
-// Each gives parts x tokens x sums, where a part covers some of the columns. On a GPU the weight is
+// Each gives tokens x parts x sums, where a part covers some of the columns. On a GPU the weight is
 // taken as the sum of two `bf16`, which keeps 16 of its bits.
 #pragma once
 
@@ -27,9 +27,9 @@ struct ProjectionRecipe {
   bool operator==(const ProjectionRecipe&) const = default;
 };
 
-/// For many tokens on Hopper. It gives `y` too, and reads `x` only once. After `SplitParameters`,
-/// takes `x` by stream and in words of `u32`, the weight as mixes x streams x width, the norm's
-/// epsilon, the number of clusters, the sums and `y`.
+/// The whole operator for many tokens on Hopper, which reads `x` only once. After the operands of a
+/// `SplitRecipe`, takes `x` by stream and in words of `u32`, the weight as mixes x streams x width,
+/// the number of clusters, and `y`.
 struct ResidentRecipe {
   Streams streams;
   Mixes mixes;

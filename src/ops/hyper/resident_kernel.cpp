@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "ops/hyper/projection.h"
+#include "ops/hyper/split_kernels.h"
 #include "ops/parameters.h"
 #include "ops/product/cost.h"
 #include "support/integers.h"
@@ -30,25 +31,31 @@ constexpr int kWarpRuns = 8;
 constexpr int kMostWarps = 8;
 constexpr int kMostResidentStreams = 4;
 constexpr int kMostBlocks = 16;
+/// The threads that receive sums, while the others send.
+constexpr int kReceivers = kMostResidentStreams * kTokens;
+/// The warp that starts the loads. With seven, it is the one that has a scheduler to itself.
+constexpr int kLoader = 3;
 
 int64_t all_warps(const Streams& streams) { return pieces(streams.width, kWarpRuns * kRun); }
 
 struct Tensors {
   Tensors(KernelBuilder& kernel, const ResidentRecipe& r)
       : split(kernel, r.mixes),
+        results(kernel, r.mixes),
+        sums(kernel, r.mixes, r.parts()),
         tokens(kernel.dynamic("tokens")),
         x(Streams{u32, r.streams.count, r.streams.width / 2}.declare(kernel, "x", tokens)),
         weight(kernel.input("weight", f32, {r.mixes.count(), r.streams.count, r.streams.width})),
-        norm_eps(kernel.scalar("norm_eps", f32)),
         clusters(kernel.scalar("clusters", i32)),
-        sums(kernel.input("sums", f32, {r.parts(), tokens, r.mixes.sum_columns()})),
         y(kernel.input("y", bf16, {tokens, r.streams.width})) {}
 
   SplitParameters split;
+  SplitResults results;
+  TokenSums sums;
   Expr tokens;
   Tensor x, weight;
-  Expr norm_eps, clusters;
-  Tensor sums, y;
+  Expr clusters;
+  Tensor y;
 };
 
 class ResidentBlock {
@@ -56,6 +63,7 @@ class ResidentBlock {
   ResidentBlock(const ResidentRecipe& recipe, const Tensors& tensors, int warps, const Expr& block)
       : t_(tensors),
         streams_(recipe.streams),
+        mixes_(recipe.mixes),
         sums_(recipe.mixes.count() + 1),
         bands_(static_cast<int>(pieces(recipe.mixes.count(), kMmaSide))),
         blocks_(recipe.parts()),
@@ -70,8 +78,10 @@ class ResidentBlock {
         of_warps_(shared("of_warps", f32, {warps, 1 + bands_ * kMmaSide, kTokens})),
         inbox_(shared("inbox", f32, {2, blocks_, 1 + streams_.count, kTokens})),
         pre_(shared("pre", f32, {kTokens, streams_.count})),
+        logits_(shared("logits", f32, {streams_.count, 2})),
         loaded_(barriers("loaded", kStages, kWarpSize)),
         delivered_(barriers("delivered", 2, 1)),
+        emptied_(barriers("emptied", 1, warps * kWarpSize)),
         weights_(local("weights", u32, {streams_.count, 2, bands_, 2, 4})) {}
 
   void run() const {
@@ -80,22 +90,34 @@ class ResidentBlock {
     wait_for_previous_launch();
     // In turns: with all the weights in flight at once, no register would be left to convert them.
     for (int trip = 0; trip < kStages; ++trip) {
-      start_loading(trip);
+      start_loading(trip, [] {});
       for (int i = trip; i < streams_.count; i += kStages) load_weights(i);
     }
-    for (const Expr& trip : serial(trips_)) {
-      const Expr slot = let("slot", trip % kStages);
-      wait(loaded_(slot), trip / kStages % 2);
-      for (const Expr& first : serial(0, kTokens, kMmaSide)) multiply(slot, first);
+    for (const Expr& i : parallel(streams_.count)) {
+      logits_(i, 0) = t_.split.scale(0);
+      logits_(i, 1) = t_.split.base(i);
+    }
+    arrive(emptied_(0));
+    // A tile's sums travel while the next is multiplied.
+    for (const Expr& trip : serial(trips_ + 1)) {
+      for (Taken _ : when(trip < trips_)) {
+        const Expr slot = let("slot", trip % kStages);
+        wait(loaded_(slot), trip / kStages % 2);
+        for (const Expr& first : serial(0, kTokens, kMmaSide)) multiply(trip, slot, first);
+      }
+      for (Taken _ : role({0, kReceivers})) {
+        for (Taken _ : when(trip > 0)) receive_sums(trip - 1);
+      }
       sync_threads();
-      // All have now left the tile before this one.
-      for (Taken _ : when(trip > 0)) start_loading(trip + kStages - 1);
-      send_sums(trip);
-      receive_sums(trip);
-      sync_threads();
-      collapse(trip, slot);
+      for (Taken _ : role({kReceivers, warps_ * kWarpSize - kReceivers})) {
+        for (Taken _ : when(trip < trips_)) send_sums(trip);
+      }
+      for (Taken _ : when(trip > 0)) collapse(trip - 1);
+      arrive(emptied_(0));
+      for (Taken _ : when(trip > 0)) start_loading(trip - 1 + kStages, [&] { wait_for_all(trip); });
     }
     sync_cluster();
+    split();
   }
 
  private:
@@ -103,14 +125,17 @@ class ResidentBlock {
   /// Where one of this warp's runs starts.
   Expr column(const Expr& run) const { return ((rank_ * warps_ + warp_) * kWarpRuns + run) * kRun; }
 
-  /// By the last warp, which has the fewest sums to exchange. As words, a block's columns of a
-  /// stream are few enough for one box of TMA.
-  void start_loading(const Expr& trip) const {
-    for (Taken _ : role({(warps_ - 1) * kWarpSize, kWarpSize})) {
+  /// Until every warp has left this trip.
+  void wait_for_all(const Expr& trip) const { wait(emptied_(0), (trip + 1) % 2); }
+
+  /// As words, a block's columns of a stream are few enough for one box of TMA.
+  void start_loading(const Expr& trip, const std::function<void()>& wait_for_room) const {
+    for (Taken _ : role({kLoader * kWarpSize, kWarpSize})) {
       for (Taken _ : when(trip < trips_)) {
         const Expr slot = let("free_slot", trip % kStages);
         const Slice tokens{top(trip), top(trip) + kTokens};
         const Slice words{rank_ * tiles_.shape()[3], (rank_ + 1) * tiles_.shape()[3]};
+        wait_for_room();
         for (int i = 0; i < streams_.count; ++i)
           start_load(t_.x.at(tokens, i, words), tiles_.at(slot, i, all, all), loaded_(slot));
         arrive(loaded_(slot));
@@ -127,8 +152,10 @@ class ResidentBlock {
         for (int word = 0; word < kRunWords; ++word) {
           const Expr a = whole(2 * word);
           const Expr b = whole(2 * word + 1);
-          weights_(i, run, band, word / 2, word % 2 * 2) = as_word(a, b);
-          weights_(i, run, band, word / 2, word % 2 * 2 + 1) = as_word(low_part(a), low_part(b));
+          const Expr high = let("high", as_word(a, b));
+          weights_(i, run, band, word / 2, word % 2 * 2) = high;
+          weights_(i, run, band, word / 2, word % 2 * 2 + 1) =
+              as_word(a - widen(high, 0), b - widen(high, 1));
         }
       }
     }
@@ -137,9 +164,10 @@ class ResidentBlock {
   static Expr as_word(const Expr& a, const Expr& b) {
     return reinterpret(u32, cast(bf16.with_lanes(2), pack({a, b})));
   }
-  static Expr widen(const Tile& words, int e) {
-    return reinterpret(f32, e % 2 == 0 ? words(e / 2) << 16 : words(e / 2) >> 16 << 16);
+  static Expr widen(const Expr& word, int half) {
+    return reinterpret(f32, half == 0 ? word << 16 : word >> 16 << 16);
   }
+  static Expr widen(const Tile& words, int e) { return widen(words(e / 2), e % 2); }
 
   Tile read_run(const Expr& slot, int stream, const Expr& token, const Expr& run) const {
     Tile words = local("words", u32, {kRunWords});
@@ -163,7 +191,7 @@ class ResidentBlock {
   }
 
   /// This warp's part of the sums of 8 tokens.
-  void multiply(const Expr& slot, const Expr& first) const {
+  void multiply(const Expr& trip, const Expr& slot, const Expr& first) const {
     const Tile products = local("products", f32, {bands_, 4});
     const Tile squares = local("squares", f32, {2});
     clear(products);
@@ -179,6 +207,7 @@ class ResidentBlock {
         ++run;
       }
     }
+    wait_for_all(trip - 1);
     for (int band = 0; band < bands_; ++band) {
       for (int e = 0; e < 2; ++e) {
         of_warps_(warp_, 1 + band * kMmaSide + lane_ / 4, first + lane_ % 4 * 2 + e) =
@@ -190,48 +219,60 @@ class ResidentBlock {
     for (Taken _ : when(lane_ % 4 == 0)) of_warps_(warp_, 0, first + lane_ / 4) = total;
   }
 
-  /// All go to memory, for the split. Those that `pre` needs also go to every block. Two inboxes
-  /// are enough, since a block sends only after it has heard from all about the tile before.
+  /// All go to memory, for the split. Those that `pre` needs also go to every block, and are added
+  /// up by several threads that each serve a few. Two inboxes are enough, since a block sends only
+  /// after it has heard from all about the tile before.
   void send_sums(const Expr& trip) const {
-    const int each = sums_ * kTokens / 2 <= warps_ * kWarpSize ? 2 : 4;  // One round for all.
-    for (auto [n, group] : parallel(sums_, kTokens / each)) {
-      const Expr first = group * each;
-      std::vector<Expr> totals;
-      for (int e = 0; e < each; ++e) {
-        Expr sum = of_warps_(0, n, first + e);
-        for (int warp = 1; warp < warps_; ++warp) sum = sum + of_warps_(warp, n, first + e);
-        totals.push_back(let("sum", sum));
+    constexpr int kEach = 4, kGroups = kTokens / kEach;
+    const int senders = std::min(blocks_, 4);
+    const int sent = 1 + streams_.count;
+    for (const Expr& job : parallel((sums_ + sent * (senders - 1)) * kGroups)) {
+      const Expr first = job % kGroups * kEach;
+      const Expr row = job / kGroups;
+      const Expr n =
+          let("n", select(row < sent * senders, row / senders, row - sent * (senders - 1)));
+      const Tile totals = local("totals", f32, {warps_, kEach});
+      for (int warp = 0; warp < warps_; ++warp) {
+        for (const Expr& e : vectorized(kEach)) totals(warp, e) = of_warps_(warp, n, first + e);
       }
-      for (Taken _ : when(n <= streams_.count)) {
-        for (const Expr& to : unrolled(blocks_)) {
-          for (int e = 0; e < each; e += 2) {
-            send_to_block(inbox_(trip % 2, rank_, n, first + e), to,
-                          pack({totals[e], totals[e + 1]}), delivered_(trip % 2));
+      for (int warp = 1; warp < warps_; ++warp) {
+        for (int e = 0; e < kEach; ++e) totals(0, e) += totals(warp, e);
+      }
+      for (Taken _ : when(n < sent)) {
+        for (int to = 0; to < blocks_; to += senders) {
+          for (int e = 0; e < kEach; e += 2) {
+            send_to_block(inbox_(trip % 2, rank_, n, first + e), to + row % senders,
+                          pack({totals(0, e), totals(0, e + 1)}), delivered_(trip % 2));
           }
         }
       }
-      for (int e = 0; e < each; ++e) t_.sums(rank_, top(trip) + first + e, n) = totals[e];
+      for (Taken _ : when(n >= sent || row % senders == 0)) {
+        for (int e = 0; e < kEach; ++e)
+          t_.sums.parts(top(trip) + first + e, rank_, n) = totals(0, e);
+      }
     }
   }
 
   void receive_sums(const Expr& trip) const {
+    const Expr box = let("box", trip % 2);
     for (Taken _ : when(thread_index() == 0))
-      arrive_expecting(delivered_(trip % 2),
-                       blocks_ * (1 + streams_.count) * kTokens * f32.bytes());
-    wait(delivered_(trip % 2), trip / 2 % 2);
+      arrive_expecting(delivered_(box), blocks_ * (1 + streams_.count) * kTokens * f32.bytes());
+    wait(delivered_(box), trip / 2 % 2);
+    wait_for_all(trip);
     for (auto [i, token] : parallel(streams_.count, kTokens)) {
       const auto total = [&, token = token](const Expr& n) {
-        Expr sum = inbox_(trip % 2, 0, n, token);
-        for (int from = 1; from < blocks_; ++from) sum = sum + inbox_(trip % 2, from, n, token);
+        Expr sum = inbox_(box, 0, n, token);
+        for (int from = 1; from < blocks_; ++from) sum = sum + inbox_(box, from, n, token);
         return sum;
       };
-      pre_(token, i) =
-          t_.split.pre(i, total(1 + i) * norm_factor(total(0), streams_.columns(), t_.norm_eps));
+      const Expr mix = total(1 + i) * norm_factor(total(0), streams_.columns(), t_.sums.norm_eps);
+      pre_(token, i) = t_.split.pre(fma(mix, logits_(i, 0), logits_(i, 1)));
     }
   }
 
   /// This warp's columns of `y`. Eight lanes store a whole line.
-  void collapse(const Expr& trip, const Expr& slot) const {
+  void collapse(const Expr& trip) const {
+    const Expr slot = let("slot", trip % kStages);
     const Expr run = lane_ % kWarpRuns;
     for (const Expr& first : serial(0, kTokens, kWarpSize / kWarpRuns)) {
       const Expr token = first + lane_ / kWarpRuns;
@@ -242,17 +283,34 @@ class ResidentBlock {
         for (int e = 0; e < kRun; ++e)
           mix(e) = i == 0 ? widen(words, e) * factor : fma(widen(words, e), factor, mix(e));
       }
-      for (const Expr& e : vectorized(kRun)) t_.y(top(trip) + token, column(run) + e) = mix(e);
+      const Expr row = computed_once("row", top(trip) + token);
+      assume(row >= 0);
+      for (const Expr& e : vectorized(kRun)) t_.y(row, column(run) + e) = mix(e);
+    }
+  }
+
+  /// This block's share of the tokens of each of its cluster's tiles.
+  void split() const {
+    constexpr int kAtOnce = 64;
+    const int share = kTokens / blocks_;
+    for (const Expr& first : serial(0, trips_, kAtOnce / share)) {
+      sync_threads();
+      split_tokens(mixes_, t_.split, t_.results, t_.sums, kAtOnce, [&](const Expr& i) {
+        return top(first + i / share) + rank_ * share + i % share;
+      });
     }
   }
 
   const Tensors& t_;
   Streams streams_;
+  Mixes mixes_;
   int sums_;   ///< Of one token.
   int bands_;  ///< Of 8 mixes.
   int blocks_, warps_;
   Expr cluster_, rank_, warp_, lane_, trips_;
-  Tile tiles_, of_warps_, inbox_, pre_, loaded_, delivered_;
+  Tile tiles_, of_warps_, inbox_, pre_;
+  Tile logits_;  ///< The scale and the base of each mix of `pre`.
+  Tile loaded_, delivered_, emptied_;
   Tile weights_;  ///< By stream, run, band and instruction: its four registers of A.
 };
 

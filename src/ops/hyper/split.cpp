@@ -56,17 +56,9 @@ Mixing Splitter::allocate() const {
           call_.output(f32, tokens_.shape({mixes_.targets(), mixes_.targets()}))};
 }
 
-void Splitter::split(const Strided& mixes, const Mixing& into) const {
-  call_.launch(
-      SplitRecipe{mixes_, false},
-      operands({mixes, tokens_.rows(into.pre), tokens_.rows(into.post), tokens_.rows(into.comb)}));
-}
-
-void Splitter::split_sums(const Strided& sums, int64_t columns, double eps, const Strided& mixes,
-                          const Mixing& into) const {
-  call_.launch(SplitRecipe{mixes_, true},
-               operands({mixes, tokens_.rows(into.pre), unless_empty(tokens_.rows(into.post)),
-                         unless_empty(tokens_.rows(into.comb)), sums, columns, eps}));
+std::vector<Operand> Splitter::operands(const Strided& mixes, const Mixing& into) const {
+  return operands({mixes, tokens_.rows(into.pre), unless_empty(tokens_.rows(into.post)),
+                   unless_empty(tokens_.rows(into.comb))});
 }
 
 Splitter::Gradients Splitter::read(const MixingGradientsView& given) const {
@@ -107,7 +99,8 @@ Mixing hc_split_sinkhorn(const TensorView& mixes, const TensorView& scale, const
   const Splitter splitter(call, tokens, mixes_in(call, mixes), scale, base, options);
   const Strided rows = tokens.floats("mixes", mixes, {splitter.mixes().count()});
   Mixing result = splitter.allocate();
-  if (tokens.count() > 0) splitter.split(rows, result);
+  if (tokens.count() > 0)
+    call.launch(SplitRecipe{splitter.mixes(), false}, splitter.operands(rows, result));
   return result;
 }
 

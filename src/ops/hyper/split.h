@@ -24,9 +24,9 @@ struct Mixes {
 struct SplitParameters {
   SplitParameters(KernelBuilder& kernel, const Mixes& mixes);
 
-  // Each from a token's mix number `n`.
+  /// Of a token's mix number `n`.
   Expr logit(const Expr& n, const Expr& mix) const;
-  Expr pre(const Expr& n, const Expr& mix) const;
+  Expr pre(const Expr& logit) const;
 
   int streams;
   Tensor scale, base;
@@ -46,12 +46,10 @@ class Splitter {
   const Mixes& mixes() const { return mixes_; }
   /// Those of `SplitParameters`, and then the rest.
   std::vector<Operand> operands(std::initializer_list<Operand> rest) const;
+  /// Those and the `SplitResults`.
+  std::vector<Operand> operands(const Strided& mixes, const Mixing& into) const;
 
   Mixing allocate() const;
-  void split(const Strided& mixes, const Mixing& into) const;
-  /// From parts x tokens x sums, over `columns` in all. It writes the mixes too.
-  void split_sums(const Strided& sums, int64_t columns, double eps, const Strided& mixes,
-                  const Mixing& into) const;
 
   /// Dense matrices with a row for each token, or absent.
   struct Gradients {

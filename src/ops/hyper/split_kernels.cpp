@@ -116,17 +116,27 @@ class Sinkhorn {
 };
 
 /// Tokens x sums, from the parts in order.
-Tile add_parts(const Tensor& parts, const Expr& top, int tokens, int sums) {
-  constexpr int kAtOnce = 16;
-  const Tile totals = shared("totals", f32, {tokens, sums});
-  for (auto [i, n] : parallel(tokens, sums)) {
-    const Element total = var("total", f32);
-    for (const Expr& first : serial(0, parts.shape()[0], kAtOnce)) {
-      for (const Expr& part : unrolled(kAtOnce)) total += parts(first + part, top + i, n);
+Tile add_parts(const Tensor& parts, int tokens, const std::function<Expr(const Expr&)>& token) {
+  const int64_t at_once = parts.shape()[1].as_int().value_or(16);
+  const Tile totals = shared("totals", f32, {tokens, parts.shape()[2]});
+  const Tile sums = fragment("sums", f32, totals.shape());
+  clear(sums);
+  for (const Expr& first : serial(0, parts.shape()[1], at_once)) {
+    for (const Expr& part : unrolled(at_once)) {
+      for (auto [i, n] : parallel(tokens, parts.shape()[2]))
+        sums(i, n) += parts(token(i), first + part, n);
     }
-    totals(i, n) = total;
   }
+  copy(sums, totals);
+  sync_threads();
   return totals;
+}
+
+void store_row(const Tensor& to, const Expr& row, const std::function<Expr(int)>& value) {
+  const auto columns = static_cast<int>(*to.shape()[1].as_int());
+  const Tile held = local("row", f32, {columns});
+  for (int n = 0; n < columns; ++n) held(n) = value(n);
+  for (const Expr& n : vectorized(columns)) to(row, n) = held(n);
 }
 
 }  // namespace
@@ -143,55 +153,64 @@ Expr SplitParameters::logit(const Expr& n, const Expr& mix) const {
   return fma(mix, scale(min(n / streams, 2)), base(n));
 }
 
-Expr SplitParameters::pre(const Expr& n, const Expr& mix) const {
-  return sigmoid(logit(n, mix)) + eps;
-}
+Expr SplitParameters::pre(const Expr& logit) const { return sigmoid(logit) + eps; }
 
 Expr norm_factor(const Expr& squares, const Expr& columns, const Expr& eps) {
   return rsqrt(squares / cast(f32, columns) + eps);
 }
 
-Kernel SplitRecipe::build() const {
-  const int count = mixes.streams;
-  KernelBuilder kernel(adds_sums ? "mhc_split_sums" : "hc_split_sinkhorn");
-  const SplitParameters p(kernel, mixes);
-  const Expr tokens = kernel.dynamic("tokens");
-  const Tensor all_mixes = kernel.input("mixes", f32, {tokens, mixes.count()});
-  const Tensor pre = kernel.input("pre", f32, {tokens, count});
-  const Tensor post = kernel.input("post", f32, {tokens, count});
-  const Tensor comb = kernel.input("comb", f32, {tokens, count * count});
+SplitResults::SplitResults(KernelBuilder& kernel, const Mixes& mixes)
+    : mixes(kernel.input("mixes", f32, {kernel.dynamic("tokens"), mixes.count()})),
+      pre(kernel.input("pre", f32, {kernel.dynamic("tokens"), mixes.streams})),
+      post(kernel.input("post", f32, pre.shape())),
+      comb(kernel.input("comb", f32, {kernel.dynamic("tokens"), mixes.streams * mixes.streams})) {}
 
+TokenSums::TokenSums(KernelBuilder& kernel, const Mixes& mixes, const Expr& part_count)
+    : parts(
+          kernel.input("parts", f32, {kernel.dynamic("tokens"), part_count, mixes.sum_columns()})),
+      columns(kernel.scalar("columns", i32)),
+      norm_eps(kernel.scalar("norm_eps", f32)) {}
+
+void split_tokens(const Mixes& mixes, const SplitParameters& p, const SplitResults& results,
+                  const std::optional<TokenSums>& sums, int count,
+                  const std::function<Expr(const Expr&)>& token) {
+  const int streams = mixes.streams;
+  const std::optional<Tile> totals =
+      sums ? std::optional(add_parts(sums->parts, count, token)) : std::nullopt;
+  for (const Expr& i : parallel(count)) {
+    const Expr own = computed_once("token", token(i));
+    for (Taken _ : when(own >= 0 && own < results.pre.shape()[0])) {
+      Expr factor;
+      if (totals)
+        factor = let("factor", norm_factor((*totals)(i, 0), sums->columns, sums->norm_eps));
+      std::vector<Expr> values;
+      std::vector<Expr> logits;
+      for (int n = 0; n < mixes.count(); ++n) {
+        values.push_back(let("mix", totals ? (*totals)(i, 1 + n) * factor : results.mixes(own, n)));
+        logits.push_back(let("logit", p.logit(n, values.back())));
+      }
+      if (totals) store_row(results.mixes, own, [&](int n) { return values[n]; });
+      store_row(results.pre, own, [&](int n) { return p.pre(logits[n]); });
+      if (mixes.is_last_step) continue;
+      store_row(results.post, own,
+                [&](int n) { return p.post_factor * sigmoid(logits[streams + n]); });
+      const Square y = Sinkhorn(streams, p, [&](int n) { return logits[n]; }).comb();
+      store_row(results.comb, own, [&](int place) { return y[place]; });
+    }
+  }
+}
+
+Kernel SplitRecipe::build() const {
   // Few tokens to a block, so that the loads of all their sums are in flight together.
   constexpr int kTokens = 8;
-  std::optional<Tensor> parts;
-  Expr columns;
-  Expr norm_eps;
-  if (adds_sums) {
-    parts = kernel.input("parts", f32, {kernel.dynamic("part_count"), tokens, mixes.sum_columns()});
-    columns = kernel.scalar("columns", i32);
-    norm_eps = kernel.scalar("norm_eps", f32);
-  }
-  launch_dependent(ceil_div(tokens, kTokens), 256, [&](const Expr& block) {
-    const Expr top = block * kTokens;
-    const std::optional<Tile> totals =
-        parts ? std::optional(add_parts(*parts, top, kTokens, mixes.count() + 1)) : std::nullopt;
-    const Tile logits = shared("logits", f32, {kTokens, mixes.count()});
-    for (auto [i, n] : parallel(kTokens, mixes.count())) {
-      const Expr mix =
-          let("mix", totals ? (*totals)(i, 1 + n) * norm_factor((*totals)(i, 0), columns, norm_eps)
-                            : all_mixes(top + i, n));
-      if (totals) all_mixes(top + i, n) = mix;
-      logits(i, n) = p.logit(n, mix);
-      for (Taken _ : when(n < count)) pre(top + i, n) = p.pre(n, mix);
-      if (mixes.is_last_step) continue;
-      for (Taken _ : when(n >= count && n < 2 * count))
-        post(top + i, n - count) = p.post_factor * sigmoid(logits(i, n));
-    }
-    if (mixes.is_last_step) return;
-    for (const Expr& i : parallel(kTokens)) {
-      const Square y = Sinkhorn(count, p, [&](int n) { return logits(i, n); }).comb();
-      for (int place = 0; place < count * count; ++place) comb(top + i, place) = y[place];
-    }
+  KernelBuilder kernel(adds_sums ? "mhc_split_sums" : "hc_split_sinkhorn");
+  const SplitParameters p(kernel, mixes);
+  const SplitResults results(kernel, mixes);
+  std::optional<TokenSums> sums;
+  if (adds_sums) sums.emplace(kernel, mixes, kernel.dynamic("part_count"));
+  launch_dependent(ceil_div(results.pre.shape()[0], kTokens), 256, [&](const Expr& block) {
+    split_tokens(mixes, p, results, sums, kTokens,
+                 [&](const Expr& i) { return block * kTokens + i; });
   });
   return kernel.finish();
 }

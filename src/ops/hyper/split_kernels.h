@@ -5,8 +5,27 @@
 
 namespace tilewright::ops {
 
-/// After `SplitParameters`, takes the mixes, `pre`, `post` and `comb`. With `adds_sums` it writes
-/// the mixes, and also takes parts x tokens x sums, the columns of a token and the norm's epsilon.
+/// What a split gives, and for `hc_split_sinkhorn` also what it takes.
+struct SplitResults {
+  SplitResults(KernelBuilder& kernel, const Mixes& mixes);
+
+  Tensor mixes, pre, post, comb;
+};
+
+/// Tokens x parts x sums, which cover so many columns in all.
+struct TokenSums {
+  TokenSums(KernelBuilder& kernel, const Mixes& mixes, const Expr& part_count);
+
+  Tensor parts;
+  Expr columns, norm_eps;
+};
+
+/// A block's work on `count` tokens. Without sums, it reads the mixes.
+void split_tokens(const Mixes& mixes, const SplitParameters& p, const SplitResults& results,
+                  const std::optional<TokenSums>& sums, int count,
+                  const std::function<Expr(const Expr& i)>& token);
+
+/// Takes `SplitParameters` and `SplitResults`, and with `adds_sums` also `TokenSums`.
 struct SplitRecipe {
   Mixes mixes;
   bool adds_sums;
