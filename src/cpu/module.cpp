@@ -43,14 +43,27 @@ void finish_streamed_stores() {
 class UsualArithmetic {
  public:
   UsualArithmetic() {
-    std::fegetenv(&callers_);
+    if (is_usual()) return;
+    std::fegetenv(&callers_.emplace());
     std::fesetenv(FE_DFL_ENV);
   }
   UsualArithmetic(const UsualArithmetic&) = delete;
-  ~UsualArithmetic() { std::fesetenv(&callers_); }
+  ~UsualArithmetic() {
+    if (callers_) std::fesetenv(&*callers_);
+  }
 
  private:
-  std::fenv_t callers_{};
+  /// To save the whole environment takes longer than a small block.
+  static bool is_usual() {
+#ifdef __x86_64__
+    constexpr unsigned kFlags = 0x3F, kDefault = 0x1F80;
+    return (__builtin_ia32_stmxcsr() & ~kFlags) == kDefault;
+#else
+    return false;
+#endif
+  }
+
+  std::optional<std::fenv_t> callers_;
 };
 
 /// A graph may outlive the kernel whose launch it has captured, and so keeps this.
@@ -104,7 +117,7 @@ class Library {
       throw ArgumentError(
           loc_, format("the grid ({}, {}, {}) has too many blocks", grid[0], grid[1], grid[2]));
     std::atomic<int> failure = 0;
-    share_out(blocks, thread_count(), [&](int64_t begin, int64_t end) {
+    share_out(blocks, blocks > 1 ? thread_count() : 1, [&](int64_t begin, int64_t end) {
       const UsualArithmetic usual;
       void* memory = block_memory(kernel.memory_bytes);
       int status = memory == nullptr ? kOutOfMemory : 0;

@@ -4,14 +4,16 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <bit>
+#include <bitset>
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
 #include <thread>
-#include <vector>
 
 #include "support/check.h"
 #include "support/files.h"
@@ -20,6 +22,7 @@ namespace tilewright::cpu {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr size_t kApartBytes = 128;  // Neighbouring cache lines are fetched in pairs.
 /// How long a thread stays awake with nothing to do. Launches often follow each other sooner.
 constexpr std::chrono::microseconds kPatience{50};
 
@@ -50,31 +53,108 @@ class Affinity {
   }
 };
 
-/// Gives up the core between tests, in case another thread needs it.
-void wait_briefly(FunctionRef<bool()> is_over) {
-  const auto end = std::chrono::steady_clock::now() + kPatience;
-  while (!is_over() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
-}
-
-struct Job {
-  int64_t count;
-  int threads;
-  FunctionRef<bool(int64_t, int64_t)> work;
-  Affinity affinity;
-  std::atomic<int64_t> next = 0;
-  std::atomic<int> helpers = 0;  ///< At work on it. It changes only under the pool's mutex.
-
-  bool wants_help() const { return helpers + 1 < threads && next < count; }
-
-  /// Ranges shrink towards the end, so that all threads finish together.
-  void take_part() {
-    for (int64_t begin = next; begin < count;) {
-      const int64_t end = begin + std::max<int64_t>((count - begin) / (int64_t{8} * threads), 1);
-      if (!next.compare_exchange_weak(begin, end)) continue;
-      if (!work(begin, end)) next = count;
-      begin = next;
+/// Each thread starts on a run of its own, so that it reads memory in order and meets no other.
+/// Then it helps with the others' runs.
+class Job {
+ public:
+  Job(int64_t count, int threads, FunctionRef<bool(int64_t, int64_t)> work)
+      : work_(work), used_(std::min(threads, kMostRuns)) {
+    const auto start = [&](int i) {
+      return count / used_ * i + std::min<int64_t>(i, count % used_);
+    };
+    for (int i = 0; i < used_; ++i) {
+      runs_[i].next.store(start(i), std::memory_order_relaxed);
+      runs_[i].end = start(i + 1);
     }
   }
+
+  /// The caller is number 0, and goes through all in order. So a block may wait for earlier ones.
+  void take_part(int number, FunctionRef<void()> before_each_range) {
+    for (int i = 0; i < used_; ++i) {
+      Run& run = runs_[(number + i) % used_];
+      for (int64_t begin = run.next; begin < run.end && !has_failed_;) {
+        // Ranges shrink towards the end, so that all threads finish together.
+        const int64_t end = begin + std::max<int64_t>((run.end - begin) / 8, 1);
+        if (!run.next.compare_exchange_weak(begin, end)) continue;
+        before_each_range();
+        if (!work_(begin, end)) has_failed_ = true;
+        begin = run.next;
+      }
+    }
+  }
+
+  const Affinity affinity;
+
+ private:
+  static constexpr int kMostRuns = 64;
+
+  struct alignas(kApartBytes) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  FunctionRef<bool(int64_t, int64_t)> work_;
+  int used_;
+  std::atomic<bool> has_failed_ = false;
+  std::array<Run, kMostRuns> runs_;
+};
+
+/// A thread that is offered one job at a time. An offer that it has not yet taken can be withdrawn.
+class alignas(kApartBytes) Helper {
+ public:
+  bool offer(Job& job) { return state_ == kIdle && change(kIdle, offered(job)); }
+  void dismiss(Job& job) {
+    if (state_ == offered(job) && change(offered(job), kIdle)) return;
+    await([&] { return state_ != offered(job) + kTaken; });
+  }
+
+  [[noreturn]] void serve(int number) {
+    for (Affinity own;;) {
+      uintptr_t seen = kIdle;
+      await([&] { return (seen = state_) != kIdle; });
+      if (!change(seen, seen + kTaken)) continue;
+      Job& job = *std::bit_cast<Job*>(seen);
+      own.follow(job.affinity);
+      job.take_part(number, [] {});
+      change(seen + kTaken, kIdle);
+    }
+  }
+
+ private:
+  static constexpr uintptr_t kIdle = 0, kTaken = 1;
+
+  static uintptr_t offered(Job& job) { return std::bit_cast<uintptr_t>(&job); }
+
+  bool change(uintptr_t from, uintptr_t to) {
+    if (!state_.compare_exchange_strong(from, to)) return false;
+    if (sleepers_ > 0) {
+      const std::lock_guard lock(mutex_);
+      has_changed_.notify_all();
+    }
+    return true;
+  }
+
+  /// It spins at first, but gives up the core now and then, in case another thread needs it.
+  void await(FunctionRef<bool()> is_over) {
+    constexpr int kSpins = 4096;
+    if (is_over()) return;
+    const auto end = std::chrono::steady_clock::now() + kPatience;
+    while (std::chrono::steady_clock::now() < end) {
+      for (int spin = 0; spin < kSpins; ++spin) {
+        if (is_over()) return;
+      }
+      std::this_thread::yield();
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    has_changed_.wait(lock, is_over);
+    --sleepers_;
+  }
+
+  std::atomic<uintptr_t> state_ = kIdle;
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable has_changed_;
 };
 
 class Pool {
@@ -89,22 +169,22 @@ class Pool {
     return *current;
   }
 
-  void run(Job& job) {
-    std::unique_lock lock(mutex_);
-    grow_to(job.threads - 1);
-    jobs_.push_back(&job);
-    ++posted_;
-    const int wanted = std::min(job.threads - 1, sleepers_);
-    const bool wants_all = wanted == sleepers_;
-    lock.unlock();
-    for (int i = 0; i < (wants_all ? 0 : wanted); ++i) has_work_.notify_one();
-    if (wants_all) has_work_.notify_all();
-
-    job.take_part();
-    wait_briefly([&] { return job.helpers == 0; });
-    lock.lock();
-    std::erase(jobs_, &job);
-    has_ended_.wait(lock, [&] { return job.helpers == 0; });
+  /// Helpers that other callers hold are asked again as the work goes on.
+  void run(Job& job, int wanted) {
+    grow_to(wanted);
+    std::bitset<kMostThreads> asked;
+    int end = 0;
+    job.take_part(0, [&] {
+      for (int i = 0; wanted > 0 && i < size_; ++i) {
+        if (asked[i] || !helpers_[i].offer(job)) continue;
+        asked[i] = true;
+        --wanted;
+        end = std::max(end, i + 1);
+      }
+    });
+    for (int i = 0; i < end; ++i) {
+      if (asked[i]) helpers_[i].dismiss(job);
+    }
   }
 
  private:
@@ -113,54 +193,24 @@ class Pool {
   /// Signals are left to the program's own threads. If no more can be started, fewer do the work.
   void grow_to(int count) {
     if (size_ >= count) return;
+    const std::lock_guard lock(growing_);
     sigset_t all;
     sigset_t old;
     sigfillset(&all);
     for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_SETMASK, &all, &old);
     try {
-      for (; size_ < count; ++size_) std::thread(&Pool::serve, this).detach();
+      for (; size_ < count; ++size_)
+        std::thread(&Helper::serve, &helpers_[size_], size_ + 1).detach();
     } catch (const std::system_error&) {
     }
     pthread_sigmask(SIG_SETMASK, &old, nullptr);
   }
 
-  [[noreturn]] void serve() {
-    Affinity own;
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      const auto found = std::ranges::find_if(jobs_, &Job::wants_help);
-      if (found == jobs_.end()) {
-        rest(lock);
-        continue;
-      }
-      Job& job = **found;
-      ++job.helpers;
-      lock.unlock();
-      own.follow(job.affinity);
-      job.take_part();
-      lock.lock();
-      if (--job.helpers == 0) has_ended_.notify_all();
-    }
-  }
-
-  void rest(std::unique_lock<std::mutex>& lock) {
-    const auto has_news = [this, seen = posted_.load()] { return posted_ != seen; };
-    lock.unlock();
-    wait_briefly(has_news);
-    lock.lock();
-    ++sleepers_;
-    has_work_.wait(lock, has_news);
-    --sleepers_;
-  }
-
   [[maybe_unused]] const Pool* before_fork_;  ///< So that a leak checker still finds it.
-  std::mutex mutex_;
-  std::condition_variable has_work_, has_ended_;
-  std::vector<Job*> jobs_;
-  std::atomic<uint64_t> posted_ = 0;
-  int size_ = 0;
-  int sleepers_ = 0;
+  std::mutex growing_;
+  std::atomic<int> size_ = 0;
+  std::array<Helper, kMostThreads> helpers_;
 };
 
 }  // namespace
@@ -176,9 +226,10 @@ int thread_count() {
 }
 
 void share_out(int64_t count, int threads, FunctionRef<bool(int64_t, int64_t)> work) {
-  if (threads == 1 || count == 1) return void(work(0, count));
-  Job job{count, static_cast<int>(std::min<int64_t>(threads, count)), work};
-  Pool::get().run(job);
+  threads = static_cast<int>(std::min<int64_t>(threads, count));
+  if (threads <= 1) return void(work(0, count));
+  Job job(count, threads, work);
+  Pool::get().run(job, threads - 1);
 }
 
 }  // namespace tilewright::cpu
