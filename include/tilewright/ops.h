@@ -78,6 +78,10 @@ struct SwigluOptions {
 Quantized swiglu_quantize(const TensorView& x, std::string_view format, const QuantizeOptions& = {},
                           const SwigluOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
 
+/// The same unquantised, in the type of its two arguments.
+Array swiglu(const TensorView& gate, const TensorView& up, const SwigluOptions& = {},
+             const LaunchOptions& = {}, const Loc& = {});
+
 // Norms
 
 Array rms_norm(const TensorView& x, const MaybeTensor& weight, const NormOptions& = {},
@@ -166,7 +170,8 @@ struct LinearOptions {
   std::optional<double> amax_floor;  ///< For that quantiser.
 };
 
-/// `x` times the transposed weight. That is prepared, or FP8 that may have just been computed.
+/// `x` times the transposed weight. That is prepared; or FP8 that may have just been computed; or
+/// 16-bit floats, to which an `x` of `f32` is rounded.
 Array linear(const Activations& x, const Weight& weight, const LinearOptions& = {},
              const LaunchOptions& = {}, const Loc& = {});
 
@@ -497,6 +502,43 @@ EngramStep engram_decode(const TensorView& x, const TensorView& embedding, const
                          const TensorView& k_projection, const TensorView& v_projection,
                          const EngramConvParameters&, const EngramConvOptions& = {},
                          const LaunchOptions& = {}, const Loc& = {});
+
+// Around a decoder's layers. Tokens, positions and slots are `i32` or `i64`, and the host never
+// reads them.
+
+struct EmbeddingOptions {
+  std::optional<Type> out;  ///< By default the table's type, or `f32` for blocks.
+};
+
+/// The row of `table` for each token, or NaN if it has none. It is floats, or a GGUF weight.
+Array embedding(const TensorView& tokens, const Weight& table, const EmbeddingOptions& = {},
+                const LaunchOptions& = {}, const Loc& = {});
+
+struct RopeOptions {
+  /// With `n` frequencies, pair `i` is columns `i` and `i + n`; or with this, `2 i` and `2 i + 1`.
+  bool interleaved = false;
+};
+
+/// Turns each pair of a head by its `f32` frequency times the position. `x` is ... x heads x
+/// columns, and `positions` may leave out its first dimensions. Columns beyond the pairs stay.
+Array rope(const TensorView& x, const TensorView& positions, const TensorView& frequencies,
+           const RopeOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
+
+/// Puts each row of `x` in its slot, counted through all the leading dimensions of `cache`. A slot
+/// that does not exist is passed over, and no other may be named twice.
+void write_cache(const TensorView& cache, const TensorView& slots, const TensorView& x,
+                 const LaunchOptions& = {}, const Loc& = {});
+
+struct SampleOptions {
+  double temperature = 1;        ///< With 0, the best token is taken, and no draws are needed.
+  std::optional<int64_t> top_k;  ///< Only so many of the best may be drawn,
+  double top_p = 1;              ///< and only the fewest that make up so much of their probability.
+};
+
+/// An `i32` token for each row, given a uniform `f32` from 0 to 1 for each. Minus infinity and NaN
+/// are never chosen, and a row of nothing else gives -1.
+Array sample(const TensorView& logits, const MaybeTensor& draws, const SampleOptions& = {},
+             const LaunchOptions& = {}, const Loc& = {});
 
 // Compiling ahead
 

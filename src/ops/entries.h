@@ -1,6 +1,7 @@
 // What the rows of the operators' table are written with.
 #pragma once
 
+#include "ops/formats/reference.h"
 #include "ops/table.h"
 
 namespace tilewright::ops::entries {
@@ -34,10 +35,31 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
   return all;
 }
 
+/// A `Weight` is five parameters, of which `Activations` have the first three.
+inline Parameters operand(const std::vector<std::string_view>& names) {
+  constexpr std::array kKinds{kTensor, kTensor, kTensor, Word, Integer};
+  Parameters all;
+  for (size_t i = 0; i < names.size(); ++i) all.push_back({names[i], kKinds.at(i), i > 0});
+  return all;
+}
+
+inline Weight weight(Values v) {
+  Weight w(tensor(v[0]));
+  w.scales = maybe<TensorView>(v[1]), w.extra = maybe<TensorView>(v[2]);
+  w.format = word(v[3]), w.columns = maybe<int64_t>(v[4]).value_or(w.values.shape.back());
+  return w;
+}
+
+inline KnownOperand weight(Known v) {
+  return {tensor(v[0]), maybe<Matrix>(v[1]), maybe<Matrix>(v[2]), word(v[3]),
+          maybe<int64_t>(v[4]).value_or(tensor(v[0]).columns())};
+}
+
 // The families that keep their rows in their own folders.
 std::vector<Operator> latent_attentions();
 std::vector<Operator> selections();
 std::vector<Operator> hyper_connections();
 std::vector<Operator> engrams();
+std::vector<Operator> of_tokens();
 
 }  // namespace tilewright::ops::entries

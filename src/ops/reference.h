@@ -27,6 +27,7 @@ struct Tabulated {
     return std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies());
   }
   int64_t columns() const { return shape.back(); }
+  Element flat(int64_t place) const { return at(place / columns(), place % columns()); }
   double elements() const { return static_cast<double>(rows()) * static_cast<double>(columns()); }
   double bytes() const { return elements() * type.bits / 8; }
   std::vector<int64_t> with_columns(int64_t columns) const {
@@ -67,6 +68,11 @@ struct Reference {
 inline Matrix exactly(const Outcome& outcome) {
   return {outcome.type, outcome.shape,
           [at = outcome.at](int64_t row, int64_t column) { return at(row, column).value; }};
+}
+
+inline Outcome without_slack(const Matrix& x) {
+  return {x.type, x.shape,
+          [at = x.at](int64_t row, int64_t column) { return Expected{at(row, column)}; }};
 }
 
 /// Calls `work`, which must not throw, for each index below `count`.

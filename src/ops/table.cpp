@@ -77,6 +77,21 @@ std::vector<Operator> quantisers() {
                           v);
        },
        typical_swiglu_quantize},
+      {"swiglu",
+       {{"gate", kTensor},
+        {"up", kTensor},
+        {"limit", Real, kOptional},
+        {"row_weights", kTensor, kOptional}},
+       1,
+       [](Values v, Launch launch, const Loc& loc) {
+         swiglu(tensor(v[0]), tensor(v[1]), {maybe<double>(v[2]), maybe<TensorView>(v[3])}, launch,
+                loc);
+       },
+       [](Known v) {
+         return Reference{{swiglu_reference(tensor(v[0]), tensor(v[1]), maybe<double>(v[2]),
+                                            maybe<Matrix>(v[3]))}};
+       },
+       [] { return for_serving(R"("gate": "bf16[{m},{k}]", "up": "bf16[{m},{k}]")"); }},
   };
 }
 
@@ -132,16 +147,8 @@ std::vector<Operator> norms() {
   };
 }
 
-/// A `Weight` is five parameters, of which `Activations` have the first three.
 constexpr size_t kOfWeight = 5;
 constexpr size_t kOfActivations = 3;
-
-Parameters operand(const std::vector<std::string_view>& names) {
-  constexpr std::array kKinds{kTensor, kTensor, kTensor, Word, Integer};
-  Parameters all;
-  for (size_t i = 0; i < names.size(); ++i) all.push_back({names[i], kKinds.at(i), i > 0});
-  return all;
-}
 
 Parameters of_weight() {
   return operand({"weight", "weight_scales", "weight_extra", "weight_format", "weight_columns"});
@@ -166,21 +173,8 @@ Activations activations(Values v) {
   return x;
 }
 
-Weight weight(Values v) {
-  Weight w(tensor(v[0]));
-  w.scales = maybe<TensorView>(v[1]), w.extra = maybe<TensorView>(v[2]);
-  w.format = word(v[3]), w.columns = maybe<int64_t>(v[4]).value_or(w.values.shape.back());
-  return w;
-}
-
 KnownOperand activations(Known v) {
   return {tensor(v[0]), maybe<Matrix>(v[1]), maybe<Matrix>(v[2])};
-}
-
-KnownOperand weight(Known v) {
-  KnownOperand w = activations(v);
-  w.format = word(v[3]), w.columns = maybe<int64_t>(v[4]).value_or(w.values.columns());
-  return w;
 }
 
 Multiplier multiplier(Known v) {
@@ -251,7 +245,9 @@ std::vector<Operator> products() {
          const Epilogue epilogue{maybe<Matrix>(v[kBias]), word(v[kActivation]), linear_result(v)};
          const KnownOperand w = weight(v.subspan(kOfActivations));
          if (auto blocks = linear_of_blocks_reference(tensor(v[0]), w, epilogue)) return *blocks;
-         return linear_reference(activations(v), multiplier(v), epilogue);
+         if (w.scales || tensor(v[0]).type != f32)
+           return linear_reference(activations(v), multiplier(v), epilogue);
+         return rounding_linear_reference(tensor(v[0]), w.values, epilogue);
        },
        typical_linear},
       {"grouped_linear",
@@ -476,8 +472,9 @@ std::vector<Operator> attentions() {
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> table = [] {
     std::vector<Operator> all;
-    for (const auto& family : {quantisers(), norms(), products(), experts(), attentions(),
-                               latent_attentions(), selections(), hyper_connections(), engrams()})
+    for (const auto& family :
+         {quantisers(), norms(), products(), experts(), attentions(), latent_attentions(),
+          selections(), hyper_connections(), engrams(), of_tokens()})
       all.insert(all.end(), family.begin(), family.end());
     return all;
   }();

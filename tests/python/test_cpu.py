@@ -352,6 +352,11 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "sparse_attention": lambda f: f(q, q[:, :, 0], slots[None], 64),
         "sparse_attention_backward": lambda f: f(q, q, q[:, :, 0], slots[None], q, lse),
         "sparse_decode": lambda f: f(q, q[:, :, 0], slots[None], 64),
+        "embedding": lambda f: f(slots, w),
+        "rope": lambda f: f(q, slots[:, 0], v[:32]),
+        "sample": lambda f: (f(logits, temperature=0), f(logits, shares[:, 0], top_k=4, top_p=0.5)),
+        "swiglu": lambda f: f(x, x),
+        "write_cache": lambda f: f(w, slots[:, 0], x),
         "swiglu_quantize": lambda f: f(x),
         "index_scores": lambda f: [
             f(ops.quantize(q[0], code), ops.quantize(logits, code), lse[0], ends=slots[:, 0])

@@ -219,8 +219,8 @@ def test_bad_arguments(sim):
         ops.prepare_weight(x, "fp9")  # <-
     with fails("come from `prepare_weight`", ArgumentError):
         ops.PreparedWeight("int4", codes, scales)  # <-
-    with fails("must come from `prepare_weight`", ArgumentError):
-        ops.linear(x, x)  # <-
+    with fails("for this weight `x` must be float16", ArgumentError):
+        ops.linear(x, x.half())  # <-
     with fails(r"`x` must have shape \(4, 256\), to match the weight's K", ArgumentError):
         ops.linear(x[:, :128], (codes, scales))  # <-
     with fails(r"`x_scales` must have shape \(4, 2\), one for each 128", ArgumentError):

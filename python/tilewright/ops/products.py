@@ -34,7 +34,7 @@ def matmul(
 
 def linear(
     x: Tensor | Coded,
-    weight: PreparedWeight | Coded,
+    weight: PreparedWeight | Coded | Tensor,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -45,7 +45,8 @@ def linear(
     """`x @ weight.T`, by default as bfloat16, or as float16 if `x` is.
 
     Floats are first quantised to `x_format`, which by default suits the weight. A weight of 4 bits
-    takes them as they are. A weight that is not prepared is a pair of FP8 codes and scales.
+    takes them as they are. A weight that is not prepared is a pair of FP8 codes and scales, or
+    16-bit floats, to which an `x` of float32 is rounded.
     """
     options = type_name(out_dtype), x_format, amax_floor
     return call("linear", *parts_of(x), *weight_arguments(weight), *options, bias, activation)

@@ -73,6 +73,13 @@ def swiglu_quantize(
     return codes, scales
 
 
+def swiglu(
+    gate: Tensor, up: Tensor, *, limit: float | None = None, row_weights: Tensor | None = None
+) -> Tensor:
+    """As `swiglu_quantize`, but it gives floats like its arguments."""
+    return call("swiglu", gate, up, limit, row_weights)
+
+
 def _results(
     x: Any, columns: Any, format: str, group: int | None, scale: str | None, _: Any
 ) -> Any:
@@ -86,3 +93,4 @@ describe_to_torch("quantize", lambda x, *rest: _results(x, x.shape[-1], *rest))
 describe_to_torch("quantize_in_place", lambda *arguments: None)
 describe_to_torch("rms_norm_quantize", lambda x, *rest: _results(x, x.shape[-1], *rest[2:]))
 describe_to_torch("swiglu_quantize", lambda x, *rest: _results(x, x.shape[-1] // 2, *rest[2:]))
+describe_to_torch("swiglu", lambda gate, *rest: gate.new_empty(gate.shape))

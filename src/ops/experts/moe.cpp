@@ -31,7 +31,7 @@ struct Stage {
 /// Where a quantiser can follow the activation in one kernel, nothing is rounded between them.
 LeftSide activate(Call& call, const Swiglu& swiglu, const Stage& next) {
   const Product& product = next.work.product;
-  const Strided& x = swiglu.x;
+  const Strided& x = swiglu.gates;
   const int64_t width = next.work.b.columns;
   if (const auto request = next.coding ? next.coding->request(width) : std::nullopt) {
     const Coded coded = allocate_coded(call, *next.coding, x.type, x.rows(), width);
@@ -81,7 +81,8 @@ Array moe(const TensorView& x, const Weight& gate_up, const Weight& down, const 
   const LeftSide coded = left_side(call, first.work.product, tokens, first.coding);
   const LeftSide rows{order.spread(call, coded.values), order.spread(call, coded.scales),
                       order.spread(call, coded.factors)};
-  const Swiglu swiglu{first.run(call, rows, grouping), options.limit, {}, order.live_rows};
+  Swiglu swiglu = Swiglu::of_halves(first.run(call, rows, grouping));
+  swiglu.limit = options.limit, swiglu.live_rows = order.live_rows;
   const Strided results = second.run(call, activate(call, swiglu, second), grouping);
   order.combine(call, results, factors, added, as_matrix(result));
   return result;

@@ -165,7 +165,8 @@ int group_of(Format format, int64_t columns, int64_t groups) {
 
 Matrices read_weight(Call& call, const std::string& name, const Weight& weight) {
   if (block_format(call, weight.format) != nullptr)
-    call.refuse(fmt::format("`{}` is a GGUF weight, which only `linear` takes", name));
+    call.refuse(
+        fmt::format("`{}` is a GGUF weight, which only `linear` and `embedding` take", name));
   Matrices w = outline(call, name, weight);
   if (!weight.scales) {
     w.values = call.rows(name, weight.values, std::array{bf16, f16});

@@ -75,11 +75,18 @@ int64_t columns_in(const Checker& call, const BlockFormat& format, int64_t row_b
 }
 
 PanelOperands::PanelOperands(KernelBuilder& kernel, const BlockFormat& format)
-    : panels(kernel.dynamic("panels")),
+    : format(format),
+      panels(kernel.dynamic("panels")),
       blocks(kernel.dynamic("blocks")),
       words(kernel.input("words", u32, {panels, blocks, format.words(), kPanelRows})),
       spares(kernel.input("spares", format.spare(), {panels, blocks, kPanelRows})),
       outer(kernel.input("outer", f32, {1})) {}
+
+BlockBytes PanelOperands::block(const Expr& panel, const Expr& number, const Expr& row) const {
+  return {format.first_word, format.words(),
+          [this, panel, number, row](int w) { return words(panel, number, w, row); },
+          spares(panel, number, row), [](const Expr& value) { return let("half", value); }};
+}
 
 Panels read_panels(Call& call, const BlockFormat& format, const Weight& weight) {
   expect_matrix(call, weight);

@@ -29,6 +29,9 @@ Panels read_panels(Call& call, const BlockFormat& format, const Weight& weight);
 struct PanelOperands {
   PanelOperands(KernelBuilder& kernel, const BlockFormat& format);
 
+  BlockBytes block(const Expr& panel, const Expr& number, const Expr& row) const;
+
+  const BlockFormat& format;
   Expr panels, blocks;
   Tensor words, spares, outer;
 };

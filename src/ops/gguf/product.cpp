@@ -184,11 +184,7 @@ class BlockProduct {
   void for_each_run(const Expr& panel, const Expr& block, const std::vector<Expr>& rows,
                     const std::function<void(const Run&)>& action) const {
     std::vector<BlockBytes> of_rows;
-    for (const Expr& j : rows) {
-      of_rows.emplace_back(
-          format_.first_word, format_.words(), [&](int w) { return w_.words(panel, block, w, j); },
-          w_.spares(panel, block, j), [](const Expr& value) { return let("half", value); });
-    }
+    for (const Expr& j : rows) of_rows.push_back(w_.block(panel, block, j));
     for (int first = 0; first < format_.values; first += format_.run) {
       for (size_t r = 0; r < rows.size(); ++r) {
         const Decoded start = format_.decode(of_rows[r], first);

@@ -80,6 +80,15 @@ std::optional<Reference> panels_reference(const KnownOperand& weight, std::strin
                     {outer.type, outer.shape, scale}}};
 }
 
+std::optional<Outcome> decoded_blocks(const KnownOperand& weight) {
+  const BlockFormat* format = block_format(Checker("embedding", Loc::unknown()), weight.format);
+  if (format == nullptr) return std::nullopt;
+  return Outcome{f32, {weight.values.rows(), weight.columns}, [=](int64_t row, int64_t column) {
+                   const Quad quad = decode_quad(*format, weight, row, column / 4 * 4);
+                   return Expected{quad.values.at(column % 4), quad.sizes.at(column % 4) * 0x1p-22};
+                 }};
+}
+
 std::optional<Reference> linear_of_blocks_reference(const Matrix& x, const KnownOperand& weight,
                                                     const Epilogue& epilogue) {
   const BlockFormat* format = block_format(Checker("linear", Loc::unknown()), weight.format);

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "ops/gguf/product.h"
 #include "ops/product/left_side.h"
 #include "support/integers.h"
@@ -53,8 +55,6 @@ Array linear(const Activations& x, const Weight& weight, const LinearOptions& op
   if (const BlockFormat* format = block_format(call, weight.format))
     return linear_of_blocks(call, x, read_panels(call, *format, weight), options,
                             result_type(x, options.out));
-  if (!weight.scales)
-    call.refuse("`weight` must come from `prepare_weight`, or be codes and scales");
   Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),
                                                     x.values.type, options.x_format);
   if (work.b.experts) call.refuse("`weight` must be N x K; experts are for `grouped_linear`");
@@ -70,7 +70,12 @@ Array linear(const Activations& x, const Weight& weight, const LinearOptions& op
   }
 
   const int64_t k = work.b.columns;
-  const Strided floats = work.a.values = read_floats(call, x, k);
+  Strided floats = read_floats(call, x, k);
+  if (!weight.scales && floats.type == f32) {
+    const Strided rounded = call.workspace(weight.values.type, floats.rows(), k);
+    call.gather(std::exchange(floats, rounded), rounded);
+  }
+  work.a.values = floats;
   const std::optional<Coding> coding =
       coding_for(call, work, floats.type, options.x_format, options.amax_floor);
   Array out = add_result();

@@ -135,6 +135,16 @@ Reference linear_reference(const KnownOperand& x, const Multiplier& by, const Ep
   return reference;
 }
 
+Reference rounding_linear_reference(const Matrix& x, const Matrix& weight,
+                                    const Epilogue& epilogue) {
+  const Matrix rounded{weight.type, x.shape, [=](int64_t i, int64_t k) {
+                         return nearest_value(weight.type, x.at(i, k));
+                       }};
+  Reference reference = matmul_reference(rounded, weight, true, false, false, epilogue);
+  reference.workspace_bytes += rounded.bytes();
+  return reference;
+}
+
 Reference grouped_reference(const KnownOperand& x, const Multiplier& by, int64_t experts,
                             const MaybeMatrix& counts, const MaybeMatrix& row_experts, Type out) {
   const int64_t room = x.values.shape.size() == 3 ? x.values.shape[1] : 0;

@@ -48,6 +48,9 @@ Reference product_reference(const Matrix& like, int64_t columns, int64_t depth, 
 Reference matmul_reference(const Matrix& a, const Matrix& b, bool transpose_b, bool allow_tf32,
                            bool pairs, const Epilogue& epilogue);
 Reference linear_reference(const KnownOperand& x, const Multiplier& by, const Epilogue& epilogue);
+/// Of `f32` rows and a weight of narrower floats.
+Reference rounding_linear_reference(const Matrix& x, const Matrix& weight,
+                                    const Epilogue& epilogue);
 Reference grouped_reference(const KnownOperand& x, const Multiplier& by, int64_t experts,
                             const MaybeMatrix& counts, const MaybeMatrix& row_experts, Type out);
 

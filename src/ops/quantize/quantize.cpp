@@ -46,6 +46,17 @@ Quantized allocate(Call& call, const Scheme& scheme, const TensorView& x, int64_
           call.output(scheme.scale, with_columns(x, pieces(columns, scheme.group)))};
 }
 
+Swiglu with_options(Call& call, Swiglu work, const TensorView& like, const SwigluOptions& options) {
+  call.expect_not_negative("limit", options.limit.value_or(0));
+  work.limit = options.limit;
+  if (options.row_weights) {
+    call.expect_shape("row_weights", *options.row_weights, rows_of(like));
+    work.row_weights =
+        call.dense(call.matrix("row_weights", *options.row_weights, std::array{f32}));
+  }
+  return work;
+}
+
 }  // namespace
 
 Request request_for(int64_t columns, std::string_view format, const QuantizeOptions& options) {
@@ -61,16 +72,21 @@ void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const St
                scheme.least_amax(amax_floor)});
 }
 
+Swiglu Swiglu::of_halves(const Strided& x) {
+  Swiglu work{x};
+  work.gates.shape[1] /= 2;
+  work.ups = work.gates;
+  if (!x.is_empty()) work.ups.data = static_cast<char*>(x.data) + x.columns() / 2 * x.type.bytes();
+  return work;
+}
+
 void Swiglu::run(Call& call, const std::optional<Request>& request, const Strided& codes,
                  const Strided& scales) const {
-  Strided gates = x;
-  const int64_t columns = gates.shape[1] /= 2;
   if (gates.is_empty()) return;
-  Strided ups = gates;
-  ups.data = static_cast<char*>(gates.data) + columns * x.type.bytes();
-  check_group_count(call, request ? request->scheme : Scheme(), x.rows(), columns);
+  const int64_t columns = gates.columns();
+  check_group_count(call, request ? request->scheme : Scheme(), gates.rows(), columns);
   call.launch(
-      SwigluRecipe{request ? std::optional(request->scheme) : std::nullopt, x.type, columns,
+      SwigluRecipe{request ? std::optional(request->scheme) : std::nullopt, gates.type, columns,
                    row_weights.maybe_type(), limit.has_value(), !live_rows.is_absent()},
       {gates, ups, row_weights.flat(), limit.value_or(0), live_rows.flat(), codes, scales.flat(),
        scales.strides[0], scales.strides[1], request ? request->least_amax : 0.0});
@@ -121,20 +137,29 @@ Quantized swiglu_quantize(const TensorView& x, std::string_view format,
                           const QuantizeOptions& options, const SwigluOptions& swiglu,
                           const LaunchOptions& launch, const Loc& loc) {
   Call call("swiglu_quantize", x, launch, loc);
-  Swiglu work{call.rows("x", x, kFloats), swiglu.limit};
-  if (work.x.columns() % 2 != 0) {
-    call.refuse(fmt::format("the rows of `x` must have two halves, but have {} elements",
-                            work.x.columns()));
+  const Strided rows = call.rows("x", x, kFloats);
+  if (rows.columns() % 2 != 0) {
+    call.refuse(
+        fmt::format("the rows of `x` must have two halves, but have {} elements", rows.columns()));
   }
-  if (swiglu.row_weights) {
-    call.expect_shape("row_weights", *swiglu.row_weights, rows_of(x));
-    work.row_weights = call.dense(call.matrix("row_weights", *swiglu.row_weights, std::array{f32}));
-  }
-  const int64_t columns = work.x.columns() / 2;
-  const Request request = read_request(call, format, options, work.x.rows(), columns);
-  call.expect_not_negative("limit", swiglu.limit.value_or(0));
+  const Swiglu work = with_options(call, Swiglu::of_halves(rows), x, swiglu);
+  const int64_t columns = work.gates.columns();
+  const Request request = read_request(call, format, options, rows.rows(), columns);
   Quantized result = allocate(call, request.scheme, x, columns);
   work.run(call, request, as_matrix(result.codes), as_matrix(result.scales));
+  return result;
+}
+
+Array swiglu(const TensorView& gate, const TensorView& up, const SwigluOptions& options,
+             const LaunchOptions& launch, const Loc& loc) {
+  Call call("swiglu", gate, launch, loc);
+  const Strided gates = call.rows("gate", gate, kFloats);
+  const Shape shape = with_columns(gate, gates.columns());
+  call.expect_shape("up", up, shape, "like `gate`");
+  const Swiglu work =
+      with_options(call, {gates, call.rows("up", up, std::array{gate.type})}, gate, options);
+  Array result = call.output(gate.type, shape);
+  work.run(call, std::nullopt, as_matrix(result));
   return result;
 }
 

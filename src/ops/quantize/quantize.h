@@ -19,13 +19,16 @@ Request request_for(int64_t columns, std::string_view format, const QuantizeOpti
 void quantize_into(Call& call, const Scheme& scheme, double amax_floor, const Strided& x,
                    const Strided& codes, const Strided& scales);
 
-/// `swiglu` of rows whose first half is the gate. The last two may be absent.
+/// The last two may be absent.
 struct Swiglu {
-  Strided x;
+  /// Of rows whose first half is the gate.
+  static Swiglu of_halves(const Strided& x);
+
+  Strided gates, ups;
   std::optional<double> limit;
   Strided row_weights, live_rows;
 
-  /// With no request, the codes are floats like `x`.
+  /// With no request, the codes are floats like the gates.
   void run(Call& call, const std::optional<Request>& request, const Strided& codes,
            const Strided& scales = {}) const;
 };

@@ -29,10 +29,6 @@ Expected between(double a, double b) { return {(a + b) / 2, std::abs(a - b) / 2}
 
 }  // namespace
 
-Outcome without_slack(const Matrix& x) {
-  return {x.type, x.shape, [at = x.at](int64_t i, int64_t j) { return Expected{at(i, j)}; }};
-}
-
 Reference quantize_reference(const Outcome& x, const Request& request) {
   const Scheme& scheme = request.scheme;
   const int64_t across = pieces(x.columns(), scheme.group);
@@ -77,19 +73,25 @@ Reference quantize_in_place_reference(const Outcome& x, const Request& request) 
   return {{{x.type, x.shape, restored}}};
 }
 
-Outcome swiglu_reference(const Matrix& x, std::optional<double> limit,
+Outcome swiglu_reference(const Matrix& gates, const Matrix& ups, std::optional<double> limit,
                          const MaybeMatrix& row_weights) {
-  const int64_t half = x.columns() / 2;
   const auto activated = [=, bound = limit.value_or(HUGE_VAL)](int64_t i, int64_t j) {
-    const double gate = std::min(x.at(i, j), bound);
-    const double up = std::clamp(x.at(i, half + j), -bound, bound);
-    const double weight =
-        row_weights ? row_weights->at(i / row_weights->columns(), i % row_weights->columns()) : 1;
+    const double gate = std::min(gates.at(i, j), bound);
+    const double up = std::clamp(ups.at(i, j), -bound, bound);
+    const double weight = row_weights ? row_weights->flat(i) : 1;
     const double value = gate / (1 + std::exp(-gate)) * up * weight;
     // The fast exponential's error grows with its argument.
     return Expected{value, std::abs(value) * 0x1p-21 * (2 + std::abs(gate))};
   };
-  return {f32, x.with_columns(half), activated};
+  return {gates.type, gates.shape, activated};
+}
+
+Outcome swiglu_reference(const Matrix& x, std::optional<double> limit,
+                         const MaybeMatrix& row_weights) {
+  const int64_t half = x.columns() / 2;
+  const auto up = [=](int64_t i, int64_t j) { return x.at(i, half + j); };
+  return swiglu_reference({f32, x.with_columns(half), x.at}, {f32, x.with_columns(half), up}, limit,
+                          row_weights);
 }
 
 }  // namespace tilewright::ops

@@ -9,7 +9,9 @@ namespace tilewright::ops {
 /// The codes and the scales. Values with no slack give exact ones.
 Reference quantize_reference(const Outcome& x, const Request& request);
 Reference quantize_in_place_reference(const Outcome& x, const Request& request);
-Outcome without_slack(const Matrix& x);
+Outcome swiglu_reference(const Matrix& gates, const Matrix& ups, std::optional<double> limit,
+                         const MaybeMatrix& row_weights);
+/// Of the two halves, in `f32`.
 Outcome swiglu_reference(const Matrix& x, std::optional<double> limit,
                          const MaybeMatrix& row_weights);
 

@@ -14,14 +14,10 @@ constexpr double kFp8Slack = 0.005;
 /// Of the sum of the terms' magnitudes, for each root of their number.
 constexpr double kSumSlack = 0x1p-22;
 
-double flat(const Matrix& x, int64_t place) {
-  return x.at(place / x.columns(), place % x.columns());
-}
-
 std::pair<int64_t, int64_t> range_of(const KnownBounds& bounds, int64_t query, int64_t keys) {
   const auto read = [&](const MaybeMatrix& bound, int64_t otherwise) {
     return bound ? static_cast<int64_t>(
-                       std::clamp(flat(*bound, query), 0.0, static_cast<double>(keys)))
+                       std::clamp(bound->flat(query), 0.0, static_cast<double>(keys)))
                  : otherwise;
   };
   return {read(bounds.starts, 0), read(bounds.ends, keys)};
@@ -35,7 +31,7 @@ struct Side {
   bool is_fp4() const { return codes.type == u8 || codes.type == e2m1; }
   int64_t columns() const { return codes.columns() * (codes.type == u8 ? 2 : 1); }
   /// What applies after the `relu`.
-  double factor(int64_t row) const { return scales && !is_fp4() ? flat(*scales, row) : 1; }
+  double factor(int64_t row) const { return scales && !is_fp4() ? scales->flat(row) : 1; }
 
   double at(int64_t row, int64_t column) const {
     if (!is_fp4()) return codes.at(row, column);

@@ -25,4 +25,7 @@ struct TopKRecipe {
   bool operator==(const TopKRecipe&) const = default;
 };
 
+/// `top_k` as a step of another operator. `out` is dense and not empty.
+void select_top(Call& call, const Strided& rows, const Bounds::Given& given, const Strided& out);
+
 }  // namespace tilewright::ops
