@@ -27,7 +27,7 @@ MAY_INCLUDE = {
     "driver": IR | {"lang", "target", "passes", "gpu", "runtime", "cuda", "sim", "cpu"},
     "ops": {"support", "expr", "lang", "target", "runtime", "cpu", "driver"},
     "bench": {"support", "lang", "runtime", "cuda", "cpu", "driver", "ops"},
-    "cli": {"support", "driver", "ops", "bench"},
+    "cli": {"support", "runtime", "driver", "ops", "bench"},
     "bindings": IR | {"lang", "runtime", "driver", "ops"},
 }
 PUBLIC_HEADERS = {

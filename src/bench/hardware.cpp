@@ -40,12 +40,8 @@ Json describe_gpu(const Settings& settings) {
     fail("with CUDA_LAUNCH_BLOCKING set, the host's time would count: unset it");
   const DeviceProperties gpu = Device::get({DeviceId::Cuda, settings.device}).properties();
   int driver = 0;
-  int major = 0;
-  int minor = 0;
   cuda::Driver::get().version(&driver);
-  int (*const nvrtc_version)(int*, int*) =
-      cuda::Library(cuda::find_nvrtc(settings.library_folders))["nvrtcVersion"];
-  nvrtc_version(&major, &minor);
+  const auto [major, minor] = cuda::nvrtc_version(cuda::find_nvrtc(settings.library_folders));
   Json machine{{"hardware",
                 {{"name", gpu.name},
                  {"uuid", uuid_of(settings.device)},

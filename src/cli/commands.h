@@ -6,6 +6,16 @@
 
 namespace tilewright::cli {
 
+struct Info {
+  static int run();
+};
+
+struct Cache {
+  bool clears = false;
+
+  int run() const;
+};
+
 struct Bench {
   bench::Selection selection;
   bench::Settings settings;

@@ -79,17 +79,25 @@ CLI::App* declare(CLI::App& app, cli::Export& given) {
 }  // namespace
 
 int main(int count, char** words) {
+  cli::Cache cache;
   cli::Bench bench;
   cli::Report report;
   cli::Export exported;
-  CLI::App app("Benchmarks and exports of Tilewright's operators", "tilewright");
+  CLI::App app("Checks this machine, and times and exports Tilewright's operators", "tilewright");
   try {
     app.set_version_flag("--version", TILEWRIGHT_VERSION);
     app.require_subcommand(1);
+    const CLI::App* informs =
+        app.add_subcommand("info", "Say what was found, and how to mend what is missing");
+    CLI::App* caches =
+        app.add_subcommand("cache", "Say where compiled kernels are kept, and their size");
+    caches->add_flag("--clear", cache.clears, "Remove them");
     const CLI::App* benches = declare(app, bench);
     declare(app, report);
     const CLI::App* exports = declare(app, exported);
     app.parse(count, words);
+    if (informs->parsed()) return cli::Info::run();
+    if (caches->parsed()) return cache.run();
     if (exports->parsed()) return exported.run();
     return benches->parsed() ? bench.run() : report.run();
   } catch (const CLI::ParseError& error) {

@@ -80,9 +80,7 @@ void run_on_large_stack(std::function<void()> work) {
 DiskCache::Entry run_nvrtc(const std::string& path, const std::string& source,
                            std::vector<const char*> options) {
   const Nvrtc nvrtc{Library(path)};
-  int major = 0;
-  int minor = 0;
-  nvrtc.version(&major, &minor);
+  const auto [major, minor] = nvrtc_version(path);
   // NVRTC opens this by its bare name, which finds it only if it is loaded or on the search path.
   const fs::path builtins =
       fs::path(path).replace_filename(format("libnvrtc-builtins.so.{}.{}", major, minor));
@@ -162,6 +160,12 @@ std::string find_nvrtc(std::span<const std::string> folders) {
   if (const std::optional<std::string> path = find_library("libnvrtc", folders)) return *path;
   throw CompileError(Loc::unknown(), "target `cuda` needs NVRTC 12 or 13, and there is none here")
       .hint("`pip install nvidia-cuda-nvrtc`, set CUDA_HOME to a toolkit, or use target `sim`");
+}
+
+std::pair<int, int> nvrtc_version(const std::string& path) {
+  std::pair<int, int> numbers;
+  Nvrtc{Library(path)}.version(&numbers.first, &numbers.second);
+  return numbers;
 }
 
 Cubin build_cubin(const std::string& source, std::string_view architecture,

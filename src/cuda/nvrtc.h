@@ -24,6 +24,9 @@ std::optional<std::string> find_library(std::string_view name,
 /// Throws a `CompileError` if there is none.
 std::string find_nvrtc(std::span<const std::string> folders);
 
+/// Its major and its minor number.
+std::pair<int, int> nvrtc_version(const std::string& path);
+
 /// Compiles for an architecture such as `sm_90a`, with no multiply and add fused unless the source
 /// says so. A hit in the cache does not load the library. Throws a `CompileError` with the log.
 Cubin build_cubin(const std::string& source, std::string_view architecture,

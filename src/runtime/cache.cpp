@@ -142,6 +142,10 @@ DiskCache DiskCache::from_environment() {
                    size ? parse_size(*size) : kDefaultLimitBytes);
 }
 
+uint64_t DiskCache::trim(uint64_t room_bytes) const {
+  return tilewright::trim(folder_, room_bytes);
+}
+
 DiskCache::Entry DiskCache::get(std::string_view key, const std::function<Entry()>& make) const {
   if (folder_.empty() || limit_bytes_ == 0) return make();
   const std::string name = content_hash(key);

@@ -31,6 +31,11 @@ class DiskCache {
   /// `key` must hold everything on which the result of `make` depends.
   Entry get(std::string_view key, const std::function<Entry()>& make) const;
 
+  const std::string& folder() const { return folder_; }
+  uint64_t limit_bytes() const { return limit_bytes_; }
+  /// Removes the entries that do not fit so much room, and gives the size of the rest.
+  uint64_t trim(uint64_t room_bytes = UINT64_MAX) const;
+
  private:
   std::string folder_;
   uint64_t limit_bytes_;
