@@ -3,7 +3,7 @@
 # make test-full  those, and every check below but `lint` and `plant-bugs`
 # make test-asan  the C++ tests under sanitizers; also test-tsan, test-asan-gcc and test-tsan-gcc
 # make test-neon  the C++ tests and the fuzzer, built for Arm and run under qemu
-# make test-install  `pip install .` and the C++ tests with g++; the examples compiled by TileLang
+# make test-install  the packages, with two releases of torch; the examples compiled by TileLang
 # make test-sweeps   the Python tests that are too long for `make test`
 # make test-peers    all tests of TileKernels, and the count of TileOPs' kernels that compile
 # make test-mutants  how many deleted barriers, waits and fences the simulator notices
@@ -65,8 +65,8 @@ $(SANITIZED) test-neon: test-%: build/%/build.ninja
 	cmake --build --preset $* -j $(JOBS)
 	ctest --preset $* -j $(JOBS)
 
-test-install: setup
-	tools/check-install
+test-install: module
+	tools/check-install 'torch==2.7.*' torch
 	tools/check-dialect
 
 # In two runs, because cppcheck garbles the configurations of `--force` if a macro has a semicolon.
