@@ -36,6 +36,8 @@ inline Parameters joined(std::initializer_list<Parameters> runs) {
 }
 
 /// A `Weight` is five parameters, of which `Activations` have the first three.
+inline constexpr size_t kOfWeight = 5;
+
 inline Parameters operand(const std::vector<std::string_view>& names) {
   constexpr std::array kKinds{kTensor, kTensor, kTensor, Word, Integer};
   Parameters all;
@@ -55,7 +57,12 @@ inline KnownOperand weight(Known v) {
           maybe<int64_t>(v[4]).value_or(tensor(v[0]).columns())};
 }
 
-// The families that keep their rows in their own folders.
+// Each family's rows are in the `entries.cpp` of its folder.
+std::vector<Operator> quantisers();
+std::vector<Operator> norms();
+std::vector<Operator> products();
+std::vector<Operator> experts();
+std::vector<Operator> attentions();
 std::vector<Operator> latent_attentions();
 std::vector<Operator> selections();
 std::vector<Operator> hyper_connections();

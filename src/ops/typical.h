@@ -1,34 +1,33 @@
 // The calls that DeepSeek-V3, V4 and Llama make of each operator, from decoding to a long prefill.
 #pragma once
 
+#include <array>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace tilewright::ops {
 
-std::vector<std::string> typical_quantize();
-std::vector<std::string> typical_rms_norm_quantize();
-std::vector<std::string> typical_swiglu_quantize();
-std::vector<std::string> typical_rms_norm();
-std::vector<std::string> typical_layer_norm();
-std::vector<std::string> typical_norm_backward();
-std::vector<std::string> typical_matmul();
-std::vector<std::string> typical_prepare_weight();
-std::vector<std::string> typical_linear();
-std::vector<std::string> typical_grouped_linear();
-std::vector<std::string> typical_route();
-std::vector<std::string> typical_permute();
-std::vector<std::string> typical_combine();
-std::vector<std::string> typical_moe();
-std::vector<std::string> typical_attention();
-std::vector<std::string> typical_attention_backward();
-std::vector<std::string> typical_latent_attention();
-std::vector<std::string> typical_sparse_attention();
-std::vector<std::string> typical_sparse_attention_backward();
-std::vector<std::string> typical_sparse_decode();
+/// Each is the `args` of a case in a test list.
+using Calls = std::vector<std::string>;
+
+struct UsualSizes {
+  int n, k;
+};
+
+inline constexpr std::array kUsualTokens{1, 16, 128, 1024, 4096, 16384};
+inline constexpr std::array kUsualRows{UsualSizes{0, 7168}};
+inline constexpr auto kUsualWeights =
+    std::to_array<UsualSizes>({{2048, 7168}, {7168, 3072}, {7168, 16384}, {24576, 1536}});
+
+/// Each pattern, for each `{n}` and `{k}` and each number `{m}` of tokens. `{gn}` and `{gk}` count
+/// groups of 128, `{wk}` words of 4-bit codes, and `{slots}` the experts that the tokens choose.
+Calls typical_calls(std::initializer_list<std::string_view> patterns,
+                    std::span<const UsualSizes> sizes = kUsualRows,
+                    std::span<const int> tokens = kUsualTokens);
 
 /// The arguments with each usual number of tokens for `{m}`: all of them, or those of training.
-std::vector<std::string> for_serving(const std::string& pattern);
-std::vector<std::string> for_training(const std::string& pattern);
+Calls for_serving(const std::string& pattern);
+Calls for_training(const std::string& pattern);
 
 }  // namespace tilewright::ops

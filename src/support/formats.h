@@ -57,7 +57,4 @@ inline float e4m3_to_float(uint8_t bits) {
   return f16_to_float(static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7)) * 256.0F;
 }
 
-inline uint8_t float_to_e4m3(float value) { return static_cast<uint8_t>(encode(e4m3, value)); }
-inline uint8_t float_to_e5m2(float value) { return static_cast<uint8_t>(encode(e5m2, value)); }
-
 }  // namespace tilewright

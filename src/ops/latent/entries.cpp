@@ -5,10 +5,38 @@
 #include "ops/latent/reference.h"
 #include "ops/typical.h"
 
-namespace tilewright::ops {
+namespace tilewright::ops::entries {
 namespace {
 
-using namespace entries;
+Calls typical_latent_attention() {
+  return typical_calls({R"("q": "bf16[16,1,16,576]", "kv": "bf16[16,{m},576]")",
+                        R"("q": "bf16[16,2,128,576]", "kv": "bf16[16,{m},576]", "causal": true)",
+                        R"("q": "e4m3[16,1,16,576]", "kv": "e4m3[16,{m},576]")"});
+}
+
+Calls typical_sparse_attention() {
+  return typical_calls({R"("q": "bf16[1,{m},128,576]", "kv": "bf16[1,8192,576]",
+                  "indices": "int32[1,{m},2048] below 8192")",
+                        R"("q": "bf16[1,{m},64,512]", "kv": "bf16[1,8192,512]",
+                  "indices": "int32[1,{m},640] below 8192", "sinks": "fp32[64]")"},
+                       kUsualRows, std::span(kUsualTokens).first(5));
+}
+
+Calls typical_sparse_attention_backward() {
+  return typical_calls({R"("q": "bf16[1,{m},64,512]", "kv": "bf16[1,32768,512]", "scale": 0.002,
+                  "indices": "int32[1,{m},640] below 32768", "d_out": "bf16[1,{m},64,512]",
+                  "out": "bf16[1,{m},64,512]", "lse": "f32[1,{m},64]")"},
+                       kUsualRows, std::span(kUsualTokens).first(4));
+}
+
+/// Small bytes are finite, whatever type they belong to.
+Calls typical_sparse_decode() {
+  return typical_calls({R"("q": "bf16[{m},2,128,576]", "cache": "uint8[4096,64,656] below 64",
+                  "indices": "int32[{m},2,2048] below 262144")",
+                        R"("q": "bf16[{m},2,64,512]", "cache": "uint8[4096,64,584] below 64",
+                  "indices": "int32[{m},2,640] below 262144")"},
+                       kUsualRows, std::span(kUsualTokens).first(3));
+}
 
 /// The places of what all start with, and of what follows in each.
 enum : uint8_t { kQ, kKv, kIndices, kScale, kSinks, kLengths, kOfAll };
@@ -139,8 +167,6 @@ Operator decode() {
 
 }  // namespace
 
-std::vector<Operator> entries::latent_attentions() {
-  return {dense(), sparse(), backward(), decode()};
-}
+std::vector<Operator> latent_attentions() { return {dense(), sparse(), backward(), decode()}; }
 
-}  // namespace tilewright::ops
+}  // namespace tilewright::ops::entries
