@@ -53,7 +53,7 @@ def read_rate(threads):
 
 def report(label, path, device, rate):
     """The model's head is its embedding, so a token reads the whole file."""
-    runs = [(models.tokens_per_second(path, "--device", device)[0], rate()) for _ in range(5)]
+    runs = [(models.tokens_per_second(path, "--device", device)[0], rate()) for _ in range(3)]
     speed = statistics.median(tokens for tokens, _ in runs)
     size = models.weight_bytes(path)
     ratio = statistics.median(tokens * size / peer for tokens, peer in runs)

@@ -14,8 +14,8 @@ TYPES = ("f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "mxfp4")
 
 def describe_model(writer: gguf.GGUFWriter, config: Any) -> None:
     rope = config.rope_parameters
-    if config.model_type != "llama" or rope["rope_type"] != "default":
-        raise SystemExit("error: this converts only Llama models with plain rotary embeddings")
+    if (config.model_type, config.hidden_act, rope["rope_type"]) != ("llama", "silu", "default"):
+        raise SystemExit("error: this converts only Llama, with SiLU and plain rotary embeddings")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -30,9 +30,14 @@ def describe_model(writer: gguf.GGUFWriter, config: Any) -> None:
 
 def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], config: Any) -> None:
     splitter = tokenizer["pre_tokenizer"] or {}
-    steps = tuple(step["type"] for step in splitter.get("pretokenizers", [splitter]) if step)
-    known = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
-    if steps not in known:
+    options = ("type", "individual_digits", "add_prefix_space", "use_regex")
+    steps = tuple(
+        tuple(map(step.get, options)) for step in splitter.get("pretokenizers", [splitter])
+    )
+    words, digits = ("ByteLevel", None, False, True), ("Digits", True, None, None)
+    known = {(words,): "gpt-2", (digits, words): "smollm"}
+    adds_tokens = (tokenizer["post_processor"] or {}).get("type", "ByteLevel") != "ByteLevel"
+    if steps not in known or tokenizer["normalizer"] or adds_tokens:
         raise SystemExit("error: this converts only tokenizers like GPT-2's and SmolLM's")
     tokens = [f"[unused {i}]" for i in range(config.vocab_size)]
     kinds = [gguf.TokenType.NORMAL] * len(tokens)

@@ -1,6 +1,7 @@
 // Continues a prompt with a GGUF model of Llama's family. README.md describes it.
 #include <CLI/CLI.hpp>
 #include <chrono>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <random>
@@ -59,6 +60,8 @@ void run(const Request& r) {
 
   std::ofstream trace;
   if (!r.trace.empty()) {
+    if (std::error_code absent; std::filesystem::equivalent(r.trace, r.model, absent))
+      throw std::runtime_error("the trace would overwrite the model");
     trace.open(r.trace, std::ios::binary);
     append(trace, std::vector{static_cast<int32_t>(tokens.size())});
     append(trace, tokens);

@@ -205,7 +205,9 @@ std::optional<double> Tokenizer::rank(const std::string& left, const std::string
 int32_t Tokenizer::find(const std::string& spelling) const {
   const auto found = numbers_.find(spelling);
   if (found != numbers_.end()) return found->second;
-  throw BadFile("the prompt needs the token `" + spelling + "`, which it lacks");
+  const auto byte = std::ranges::find(byte_spellings(), spelling) - byte_spellings().begin();
+  const std::string what = byte < 256 ? "byte " + std::to_string(byte) : "`" + spelling + "`";
+  throw BadFile("it has no token for the prompt's " + what);
 }
 
 std::string Tokenizer::decode(int32_t token) const {

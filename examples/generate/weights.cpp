@@ -113,6 +113,8 @@ std::vector<float> rope_frequencies(const Gguf& file, Loader& load, int64_t head
   const auto scaling = file.get<std::string>("llama.rope.scaling.type", "linear");
   if (scaling != "none" && scaling != "linear")
     throw BadFile("the rotary scaling `" + scaling + "` is not supported");
+  if (file.get<double>("llama.rope.scaling.attn_factor", 1) != 1)
+    throw BadFile("a rotary `attn_factor` is not supported");
   const double stretch = scaling == "none" ? 1
                                            : positive(file, "llama.rope.scaling.factor",
                                                       positive(file, "llama.rope.scale_linear", 1));

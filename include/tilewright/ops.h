@@ -525,7 +525,7 @@ Array rope(const TensorView& x, const TensorView& positions, const TensorView& f
            const RopeOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
 
 /// Puts each row of `x` in its slot, counted through all the leading dimensions of `cache`. A slot
-/// that does not exist is passed over, and no other may be named twice.
+/// that does not exist is passed over, and one that is named twice may get parts of both.
 void write_cache(const TensorView& cache, const TensorView& slots, const TensorView& x,
                  const LaunchOptions& = {}, const Loc& = {});
 

@@ -16,6 +16,7 @@ from tilewright.ops.dispatch import call, type_name
 __all__ = ["Linear", "swap_linears"]
 
 _PARTS = ("codes", "scales", "extra")
+_TAG_BYTES = 48
 _FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 
 
@@ -52,17 +53,23 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         self.out_features, self.in_features = layer.weight.shape
         self.format, self.group, self.training = format, group, layer.training
         self._dtype = layer.weight.dtype
-        state = self._quantised(layer.weight)
-        for name, part in state.items():
-            self.register_buffer(name, part)
+        self._adopt(layer.weight)
         bias = layer.bias
         self.bias = None if bias is None else torch.nn.Parameter(bias.detach().clone(), False)
 
-    def _quantised(self, weight: Any) -> dict[str, Any]:
+    def _adopt(self, weight: Any) -> None:
+        """The parts are held as bytes, which no cast changes and every file format takes."""
         state = ops.prepare_weight(weight, self.format, group=self.group).state_dict()
-        tag = f"{state['version']} {self.format} {state['columns']} {type_name(state['scales'].dtype)}"
-        tag_bytes = torch.tensor(list(tag.encode()), dtype=torch.uint8, device=weight.device)
-        return {"tag": tag_bytes, **{name: state[name] for name in _PARTS}}
+        self._version_of_parts = state["version"]
+        self._types = {name: state[name].dtype for name in _PARTS}
+        tag = torch.tensor(list(self._tag(self._types["scales"])), dtype=torch.uint8)
+        self.register_buffer("tag", tag.to(weight.device))
+        for name in _PARTS:
+            self.register_buffer(name, state[name].view(torch.uint8))
+
+    def _tag(self, of_scales: Any) -> bytes:
+        words = self._version_of_parts, self.format, self.in_features, type_name(of_scales)
+        return " ".join(map(str, words)).encode().ljust(_TAG_BYTES)
 
     @property
     def weight(self) -> _Outline:
@@ -72,9 +79,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         dtype, kind = input.dtype, input.device.type
         if torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
-        if self.format in _FOUR_BITS and not input.dtype == self.scales.dtype == torch.float16:
+        codes, scales, extra = (getattr(self, name).view(self._types[name]) for name in _PARTS)
+        if self.format in _FOUR_BITS and not input.dtype == scales.dtype == torch.float16:
             input = input.bfloat16()
-        weight = self.codes, self.scales, self.extra, self.format, self.in_features
+        weight = codes, scales, extra, self.format, self.in_features
         options = type_name(dtype), None, None, self.bias, None
         return call("linear", input, None, None, *weight, *options)
 
@@ -83,40 +91,44 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         return f"{sizes}, bias={self.bias is not None}, format={self.format!r}"
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
-        """`half()` and its kin must not cast codes or scales, so they see only bytes."""
-        parts = [self._buffers[name] for name in _PARTS]
-        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
-
-        def spare_parts(x: Any) -> Any:
-            is_part = any(x is part for part in parts)
-            return fn(x.view(torch.uint8)).view(x.dtype) if is_part else fn(x)
-
-        return super()._apply(spare_parts, recurse)
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
+        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (floats := state.pop(prefix + "weight", None)) is not None:
-            dtype = torch.float16 if self.scales.dtype == torch.float16 else torch.float32
-            parts = self._quantised(floats.to(self.codes.device, dtype))
-            state.update({prefix + name: part for name, part in parts.items()})
-        given, own = (
-            bytes(tag.tolist()) for tag in (state.get(prefix + "tag", self.tag), self.tag)
-        )
-        if given != own:
-            raise _error(f"`{prefix}tag` says that the weight is {given!r}, but it must be {own!r}")
+            if floats.shape != self.weight.shape:
+                raise _error(f"`{prefix}weight` must be of {self.weight.shape}, not {floats.shape}")
+            self._adopt(floats.to(floats.device if self.codes.is_meta else self.codes.device))
+            state.update({prefix + name: getattr(self, name) for name in ("tag", *_PARTS)})
+        elif prefix + "tag" in state:
+            given, own = bytes(state[prefix + "tag"].tolist()), self._types["scales"]
+            types = [torch.float16, torch.bfloat16] if self.format == "int4" else [own]
+            known = {self._tag(each): each for each in types}
+            if given not in known:
+                tags = given.strip(), self._tag(own).strip()
+                raise _error(f"`{prefix}tag` is {tags[0]!r}, but this layer's is {tags[1]!r}")
+            self._types["scales"] = known[given]
         super()._load_from_state_dict(state, prefix, *rest)
 
 
 class _Outline:
     """What models ask of a layer's weight. It also keeps torch's fused paths from using it."""
 
+    _REFUSAL = "a quantised layer has no float weight: call it, or `skip` it when swapping"
     requires_grad = False
 
     def __init__(self, shape: tuple[int, int], dtype: Any, device: Any) -> None:
-        self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
+        vars(self).update(shape=torch.Size(shape), dtype=dtype, device=device)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(self._REFUSAL)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(self._REFUSAL)
 
     @classmethod
     def __torch_function__(cls, *arguments: Any) -> Any:
-        raise _error("a quantised layer has no float weight: call it, or `skip` it when swapping")
+        raise _error(cls._REFUSAL)
 
 
 def swap_linears(

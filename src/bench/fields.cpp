@@ -206,7 +206,8 @@ Input Fields::tensor(const std::string& name) {
            ? number < (fill == Input::Exactly ? 0 : 1) || number >= int64_t{1} << (type->bits - 1)
            : gap < said.size())) {
     refuse(name,
-           R"(a tensor such as "bf16[128,7168]", "fp32[128,56] powers" or "int32[8] below 100")");
+           R"(a tensor such as "bf16[128,7168]", "fp32[128,56] powers" or "int32[8] below 100")"
+           ", whose elements have 8 to 32 bits");
   }
   if (names_experts && shape.back() > Input::kMostSlots)
     refuse(name, format("rows of at most {} experts", Input::kMostSlots), "invalid_dimensions");

@@ -20,7 +20,8 @@ Finding look(std::string subject, FunctionRef<std::string()> describe, std::stri
     return {subject, describe()};
   } catch (const Error& error) {
     std::string_view text = error.what();
-    text = text.substr(0, text.find('\n'));
+    text = text.substr(0, text.find("\nhint: "));
+    text = text.substr(0, text.find_last_not_of('\n') + 1);
     if (text.starts_with("error: ")) text.remove_prefix(text.find(' ') + 1);
     return {std::move(subject), std::string(text), std::move(remedy)};
   }

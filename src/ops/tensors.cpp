@@ -42,6 +42,24 @@ Strided as_indices(Call& call, std::string_view name, const TensorView& tensor) 
   return narrow;
 }
 
+Strided by_token(Call& call, std::string_view name, const TensorView& tensor, int64_t tokens) {
+  const std::optional<Strided> joined = join_rows(tensor);
+  if (joined && joined->rank == 3 && joined->shape[0] == tokens && joined->strides[2] == 1 &&
+      !call.is_rehearsal())
+    return *joined;
+  const Strided rows = call.rows(name, tensor, kFloats);
+  // A rehearsal's one token stands for many, which may have any strides.
+  if (call.is_rehearsal())
+    call.gather(rows, call.workspace(rows.type, rows.rows(), rows.columns()));
+  const int64_t each = rows.rows() / tokens;
+  return {rows.data,
+          rows.type,
+          rows.device,
+          3,
+          {tokens, each, rows.columns()},
+          {each * rows.strides[0], rows.strides[0], 1}};
+}
+
 Strided as_page_table(Call& call, const TensorView& table, int64_t sequences) {
   expect_rank(call, "page_table", table, 2, "sequences x pages");
   call.expect_shape("page_table", table, {sequences, table.shape[1]}, "a row for each sequence");

@@ -11,6 +11,8 @@ void expect_rank(const Call& call, std::string_view name, const TensorView& tens
 /// As batch x rows x heads x columns. Missing dimensions are the first, and have one element.
 Strided as_heads(Call& call, std::string_view name, const TensorView& tensor,
                  std::span<const Type> types);
+/// Floats that are not empty, as tokens x rows x columns, with neighbours in a row adjacent.
+Strided by_token(Call& call, std::string_view name, const TensorView& tensor, int64_t tokens);
 /// As a dense matrix of `i32`.
 Strided as_indices(Call& call, std::string_view name, const TensorView& tensor);
 Strided as_page_table(Call& call, const TensorView& table, int64_t sequences);

@@ -84,6 +84,7 @@ def setting(key, value):
         (setting("llama.attention.head_count", 0), "is 0, and not from 1 to 256"),
         (setting("llama.feed_forward_length", 256), "must be 256 x 256, but is 512 x 256"),
         (setting("llama.rope.scaling.type", "yarn"), "`yarn` is not supported"),
+        (setting("llama.rope.scaling.attn_factor", 2.0), "`attn_factor` is not supported"),
         (setting("tokenizer.ggml.model", "bert"), "the tokenizer `bert`"),
         (setting("split.count", 2), "`split.count` is 2"),
         (lambda w: w.add_tensor("blk.0.attn_q.bias", np.zeros(256, "f")), "which Llama has not"),
@@ -101,6 +102,7 @@ def test_damaged_files_and_wrong_requests(path):
     assert "but the model takes 1 to 400" in generate(path, "x" * 400, status=1)[1]
     assert "`top_p` must be" in generate(path, "x", "--top-p", 2, "--device", "cpu", status=1)[1]
     assert "cannot be written" in generate(path, "x", "--trace", path.parent, status=1)[1]
+    assert "would overwrite" in generate(path, "x", "--trace", path, status=1)[1]
     whole = path.read_bytes()
     for content, message in [
         (b"", "truncated"),

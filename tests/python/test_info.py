@@ -35,7 +35,7 @@ def test_it_says_what_it_found():
     ],
 )
 def test_it_says_how_to_mend_a_fault(variable, value, subject, problem):
-    found, remedy = findings(**{variable: value})[subject].split("\n")
+    found, remedy = findings(**{variable: value})[subject].rsplit("\n", 1)
     assert problem in found and remedy.lstrip().startswith("-> ")
 
 

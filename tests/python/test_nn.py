@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -51,9 +52,21 @@ def test_it_loads_its_own_state_or_a_float_one():
         swap_linears(other, "int4", group=32)
         other.load_state_dict(state)
         assert torch.equal(other(x), swapped(x))
-    assert bytes(swapped[0].tag) == b"1 int4 160 bfloat16"
-    with pytest.raises(ArgumentError, match=r"1 int4 160 .* must be .*1 mxfp4 160"):
+    assert bytes(swapped[0].tag).strip() == b"1 int4 160 bfloat16"
+    with pytest.raises(ArgumentError, match=r"1 int4 160 .* this layer's is .*1 mxfp4 160"):
         Linear(160, 96, format="mxfp4").load_state_dict(swapped[0].state_dict())
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "int4", "mxfp4"])
+def test_an_empty_layer_takes_any_state_of_its_format(format):
+    floats, x = torch.nn.Linear(128, 32, dtype=torch.float16), torch.randn(2, 128).half()
+    made = pickle.loads(pickle.dumps(Linear.from_float(floats, format)))
+    for state in (made.state_dict(), floats.state_dict()):
+        empty = torch.nn.utils.skip_init(Linear, 128, 32, format=format)
+        empty.load_state_dict(state)
+        assert torch.equal(empty(x), made(x))
+    with pytest.raises(AttributeError, match="has no float weight"):
+        made.weight.data = floats.weight
 
 
 def test_it_compiles_in_one_graph():

@@ -81,6 +81,36 @@ def test_write_cache(target, row):
     assert_equal(cache.flatten(0, 1), expected)
 
 
+def test_a_cache_is_written_from_itself(target):
+    cache = torch.arange(8.0)[:, None].repeat(1, 2)
+    ops.write_cache(cache, torch.arange(1, 8), cache[:7])
+    assert cache[:, 1].tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        ops.write_cache(cache, torch.arange(1), torch.ones(1, 2, requires_grad=True))
+
+
+def test_one_token_precompiles_for_views_of_many():
+    cache = torch.zeros(9, 2, 24).half()
+
+    def step(tokens):
+        places = torch.arange(tokens)
+        ops.write_cache(cache, places, torch.ones(tokens, 6, 24).half()[:, 4:])
+        ops.write_cache(cache, places, torch.ones(tokens, 2, 48).half()[..., 24:])
+        return ops.rope(torch.ones(2, 3, tokens, 24).transpose(1, 2), places[None], torch.zeros(12))
+
+    ops.precompile(lambda: step(1))
+    ops.forbid_compiling()
+    try:
+        assert step(5).eq(1).all() and cache[:5].eq(1).all() and not cache[5:].any()
+    finally:
+        ops.forbid_compiling(False)
+
+
+def test_a_lone_token_has_no_dimension():
+    token = ops.sample(torch.tensor([0.0, 50, 0]), torch.tensor(0.5))
+    assert torch.equal(ops.embedding(token, torch.eye(3)), torch.eye(3)[1])
+
+
 def test_swiglu(target):
     gate, up = (4 * torch.randn(3, 2, 202)).bfloat16().chunk(2, -1)
     exact = torch.nn.functional.silu(gate.double().clamp(max=5)) * up.double().clamp(-5, 5)

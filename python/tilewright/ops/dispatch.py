@@ -72,7 +72,10 @@ def _is_watched(torch: Any, arguments: tuple[Any, ...]) -> bool:
     if tensors and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
         return True
     plain, records = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
-    return any(type(x) not in plain or (records and x.requires_grad) or x.is_neg() for x in tensors)
+    return any(
+        type(x) not in plain or (records and x.requires_grad) or x.is_neg() or x.is_meta
+        for x in tensors
+    )
 
 
 def _run(name: str, *arguments: Any) -> Any:

@@ -76,7 +76,7 @@ def swiglu_quantize(
 def swiglu(
     gate: Tensor, up: Tensor, *, limit: float | None = None, row_weights: Tensor | None = None
 ) -> Tensor:
-    """As `swiglu_quantize`, but it gives floats like its arguments."""
+    """`silu(gate) * up * row_weights`, in their type. `limit` is as for `swiglu_quantize`."""
     return call("swiglu", gate, up, limit, row_weights)
 
 

@@ -14,6 +14,8 @@ def embedding(tokens: Tensor, table: Tensor | PreparedWeight, *, out_dtype: Any 
 
     `table` is floats, whose type the result has by default, or a GGUF weight, which gives float32.
     """
+    if getattr(tokens, "ndim", None) == 0:
+        return embedding(tokens[None], table, out_dtype=out_dtype)[0]
     return call("embedding", tokens, *weight_arguments(table), type_name(out_dtype))
 
 
@@ -31,6 +33,8 @@ def write_cache(cache: Tensor, slots: Tensor, x: Tensor) -> None:
 
     A slot that does not exist, such as -1, is passed over.
     """
+    if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise RuntimeError("`tilewright.ops.write_cache` has no gradient: use `torch.no_grad()`")
     call("write_cache", cache, slots, x)
     mark_updated(cache)
 
@@ -48,6 +52,9 @@ def sample(
     It is among the `top_k` best, and among the fewest of those that make up `top_p` of their
     probability. At a temperature of 0 it is the best, and no draws are needed.
     """
+    if getattr(logits, "ndim", None) == 1:
+        one = None if draws is None else draws.reshape(-1)
+        return call("sample", logits[None], one, temperature, top_k, top_p).reshape(())
     return call("sample", logits, draws, temperature, top_k, top_p)
 
 

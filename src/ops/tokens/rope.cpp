@@ -48,16 +48,6 @@ struct RopeRecipe {
   bool operator==(const RopeRecipe&) const = default;
 };
 
-/// As tokens x heads x columns.
-Strided by_token(Call& call, const TensorView& x, int64_t tokens) {
-  const size_t rank = x.shape.size();
-  const Shape shape{tokens, x.shape[rank - 2], x.shape[rank - 1]};
-  const std::optional<Strided> joined = join_rows(x);
-  if (!joined || joined->rank != 3 || joined->shape[1] != shape[1] || joined->strides[2] != 1)
-    return shaped(call.dense(call.matrix("x", x, kFloats)), shape);
-  return *joined;
-}
-
 }  // namespace
 
 Array rope(const TensorView& x, const TensorView& positions, const TensorView& frequencies,
@@ -69,9 +59,11 @@ Array rope(const TensorView& x, const TensorView& positions, const TensorView& f
   call.expect_within("x.shape[-1]", columns, 2, kWidestHead);
   const Strided places = call.dense(call.matrix("positions", positions, kIndices));
   const Shape of_tokens(x.shape.begin(), x.shape.end() - 2);
-  const size_t given = std::min(positions.shape.size(), of_tokens.size());
-  call.expect_shape("positions", positions,
-                    {of_tokens.end() - static_cast<ptrdiff_t>(given), of_tokens.end()},
+  TensorView unbatched = positions;
+  while (unbatched.shape.size() > 1 && unbatched.shape[0] == 1)
+    unbatched.shape = unbatched.shape.subspan(1);
+  const auto given = std::min(std::ssize(unbatched.shape), std::ssize(of_tokens));
+  call.expect_shape("positions", unbatched, {of_tokens.end() - given, of_tokens.end()},
                     "one for each token");
   expect_rank(call, "frequencies", frequencies, 1, "a vector");
   call.expect_type("frequencies", frequencies.type, std::array{f32});
@@ -81,7 +73,7 @@ Array rope(const TensorView& x, const TensorView& positions, const TensorView& f
 
   Array y = call.output(x.type, with_columns(x, columns));
   if (as_matrix(y).is_empty()) return y;
-  const Strided from = by_token(call, x, as_matrix(y).rows() / x.shape[of_tokens.size()]);
+  const Strided from = by_token(call, "x", x, as_matrix(y).rows() / x.shape[of_tokens.size()]);
   call.launch(RopeRecipe{x.type, positions.type, static_cast<int>(columns), static_cast<int>(pairs),
                          options.interleaved},
               {from, places.flat(), rates, shaped(y, {from.shape[0], from.shape[1], columns})});

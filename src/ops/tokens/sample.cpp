@@ -98,7 +98,7 @@ class Sampler {
     }
     const auto mass = [&](const Expr& least, const Expr& end) {
       return sum([&](const Expr& j) {
-        return select(weights_(row, j) >= least && j < end, weights_(row, j), 0.0);
+        return weights_(row, j) * cast(f32, (weights_(row, j) >= least) & (j < end));
       });
     };
     Expr least = 0.0;
