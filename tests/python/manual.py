@@ -7,8 +7,8 @@ own, since a kernel is captured from its source. A page may also have these:
 
 - a block inside an HTML comment, which runs like any other, but which readers do not see;
 - `<!-- raises CompileError -->` on the line before a block, which must then raise that;
-- a `text` block after a Python one. It must be part of what that printed or raised, and `...` in it
-  stands for anything.
+- a `text` block straight after a Python one. It must be part of what that printed or raised, and
+  `...` in it stands for anything.
 """
 
 import contextlib
@@ -39,14 +39,16 @@ class Block:
 
 
 def blocks_of(page):
-    """A Python block takes the `text` that follows it as its output."""
-    text, blocks = page.read_text(encoding="utf-8"), []
+    """A Python block takes the `text` straight after it as its output."""
+    text, blocks, end = page.read_text(encoding="utf-8"), [], 0
     for found in FENCED.finditer(text):
         line = text.count("\n", 0, found.start("fence")) + 1
         code = textwrap.dedent(found["code"])
         block = Block(f"{page}:{line}", found["language"], code, found["raises"])
-        follows_python = blocks and blocks[-1].language == "python" and not blocks[-1].output
-        if block.language == "text" and follows_python:
+        is_adjacent = blocks and text[end : found.start()].strip() in ("", "-->")
+        end = found.end()
+        kinds = is_adjacent and (blocks[-1].language, blocks[-1].output, block.language)
+        if kinds == ("python", None, "text"):
             blocks[-1].output = block
         else:
             blocks.append(block)
