@@ -117,14 +117,24 @@ class Sinkhorn {
 
 /// Tokens x sums, from the parts in order.
 Tile add_parts(const Tensor& parts, int tokens, const std::function<Expr(const Expr&)>& token) {
-  const int64_t at_once = parts.shape()[1].as_int().value_or(16);
+  const Expr& count = parts.shape()[1];
+  const int64_t at_once = count.as_int().value_or(16);
   const Tile totals = shared("totals", f32, {tokens, parts.shape()[2]});
   const Tile sums = fragment("sums", f32, totals.shape());
   clear(sums);
-  for (const Expr& first : serial(0, parts.shape()[1], at_once)) {
-    for (const Expr& part : unrolled(at_once)) {
-      for (auto [i, n] : parallel(tokens, parts.shape()[2]))
-        sums(i, n) += parts(token(i), first + part, n);
+  for (const Expr& first : serial(0, count, at_once)) {
+    for (auto [i, n] : parallel(tokens, parts.shape()[2])) {
+      // A load that might be out of bounds would wait for the one before it.
+      const auto within = [](const Expr& index, const Expr& end) {
+        const Expr own = computed_once("own", min(index, end - 1));
+        assume(own >= 0 && own < end);
+        return own;
+      };
+      const Expr row = within(token(i), parts.shape()[0]);
+      for (int part = 0; part < at_once; ++part) {
+        const Expr term = let("term", parts(row, within(first + part, count), n));
+        sums(i, n) += select(first + part < count, term, 0.0);
+      }
     }
   }
   copy(sums, totals);

@@ -68,7 +68,7 @@ void Gatherer::fill(const Turn& turn) const {
   const Expr has_keys = let("has_keys", key_ < end_);
   for (Taken _ : when(has_keys)) start_step(now);
   for (Taken _ : otherwise()) start_job(now);
-  entry_ = o_.entry(line_, let("own", key_ + looked_up_));
+  if (block_.widens()) look_up();
   if (!block_.widens()) return;
   close_copy_group();
   landing_ = select(has_keys, int{kCodes}, int{kQueries});
@@ -86,6 +86,8 @@ void Gatherer::land(const Turn& turn) const {
   }
 }
 
+void Gatherer::look_up() const { entry_ = o_.entry(line_, let("own", key_ + looked_up_)); }
+
 void Gatherer::start_job(const Expr& turn) const {
   const Expr slot = turn % Block::kSlots;
   const Tile& notes = block_.notes;
@@ -100,6 +102,7 @@ void Gatherer::start_job(const Expr& turn) const {
     row = line_.row + block_.in_band, part = job.part;
     number_ = block_.schedule.next_line(number_);
   }
+  if (!block_.widens()) look_up();
   for (Taken _ : when(thread_index() == 0)) {
     notes(slot, Block::kSteps) = (end_ - key_) / kStep;
     for (int note = Block::kList; const Expr& word : std::array<Expr, 3>{line_.list, row, part}) {
@@ -123,6 +126,7 @@ void Gatherer::start_step(const Expr& turn) const {
       return o_.locate(cache, line_, key + i, shuffle(entry_, i % kWarpSize));
     };
     const Rows rows{locate(0), locate(1)};
+    if (!block_.widens()) look_up();
     const Tile bytes = block_.notes.view(u8, {Block::kSlots + 1, 4 * Block::kNotes});
     for (Taken _ : when(lane() == 0)) bytes(slot, 4 * Block::kValid + looked_up_ / 8) = valid;
     if (!o_.form.is_sparse) {

@@ -62,6 +62,8 @@ class Gatherer {
   using Rows = std::array<Cache::Row, 2>;  ///< A thread's own.
 
   Expr own_row(const Expr& which) const { return row_ + 2 * which; }
+  /// Best ahead of the copies, which it would queue behind. Widening has no register for that.
+  void look_up() const;
   void start_job(const Expr& turn) const;
   void start_step(const Expr& turn) const;
   void copy_columns(const Cache& from, const Rows& rows, const Expr& slot, int first,
