@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "ops/attention/ring.h"
 #include "target/gpu.h"
 
@@ -90,15 +92,21 @@ class Loader {
     } else {
       // Each lane looks up one box. Past the end, the last is brought again.
       const int at_once = std::min(block_.keys() / box, kWarpSize);
+      // With few rows this warp can set the pace, and has the registers to overlap its shuffles.
+      const int together = block_.rows > 64 ? 1 : std::gcd(at_once, 4);
       for (const Expr& top : serial(0, block_.keys(), at_once * box)) {
         const Expr key = let("key", max(min(first + top + lane() * box, end - 1), 0) / box * box);
         const Expr own = let("page", o_.page_table(source.span.batch, key / page));
         const Expr slot = to.ring.acquire(turn);
-        for (const Expr& each : serial(at_once)) {
-          const Expr found = shuffle(own, each);
-          const Expr row = page == box ? 0 : shuffle(key % page, each);
-          const Expr place = top + each * box;
-          for (Taken _ : when(place < block_.keys())) load_box(found, row, slot, place);
+        for (const Expr& run : serial(0, at_once, together)) {
+          std::vector<std::pair<Expr, Expr>> boxes;
+          for (int i = 0; i < together; ++i)
+            boxes.emplace_back(shuffle(own, run + i),
+                               page == box ? 0 : shuffle(key % page, run + i));
+          for (int i = 0; const auto& [found, row] : boxes) {
+            const Expr place = top + (run + i++) * box;
+            for (Taken _ : when(place < block_.keys())) load_box(found, row, slot, place);
+          }
         }
       }
     }

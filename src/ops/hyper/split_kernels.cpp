@@ -125,12 +125,13 @@ Tile add_parts(const Tensor& parts, int tokens, const std::function<Expr(const E
   for (const Expr& first : serial(0, count, at_once)) {
     for (auto [i, n] : parallel(tokens, parts.shape()[2])) {
       // A load that might be out of bounds would wait for the one before it.
-      const auto within = [](const Expr& index, const Expr& end) {
-        const Expr own = computed_once("own", min(index, end - 1));
-        assume(own >= 0 && own < end);
+      const auto within = [](const Expr& index, const Expr& extent) {
+        const Expr own = computed_once("own", min(index, extent - 1));
+        assume(own >= 0 && own < extent);
         return own;
       };
-      const Expr row = within(token(i), parts.shape()[0]);
+      const Expr& end = parts.shape()[0];
+      const Expr row = within(select(token(i) < end, token(i), token(0)), end);
       for (int part = 0; part < at_once; ++part) {
         const Expr term = let("term", parts(row, within(first + part, count), n));
         sums(i, n) += select(first + part < count, term, 0.0);
