@@ -136,5 +136,7 @@ def test_a_real_model_against_transformers(path, kind, most):
     if kind == "f16":
         greedy = model.generate(torch.tensor([given]), max_new_tokens=40, do_sample=False)
         assert greedy[0].tolist() == given + chosen
+        # `AutoTokenizer` builds GPT-2's, without this model's step that splits digits off.
+        own = transformers.PreTrainedTokenizerFast.from_pretrained(SMALL_MODEL)
         for sample in TEXTS:
-            assert traced(path, sample, size, "-n", 1)[0] == tokenizer.encode(sample)
+            assert traced(path, sample, size, "-n", 1)[0] == own.encode(sample)
