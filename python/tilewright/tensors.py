@@ -17,7 +17,13 @@ def export(tensor: Any) -> tuple[Any, str | None]:
     """A DLPack capsule that shares the tensor's memory, and its true type if that differs."""
     true_type = None
     if _is_from("torch", tensor):
-        return sys.modules["torch"].utils.dlpack.to_dlpack(tensor.detach()), None
+        torch, tensor = sys.modules["torch"], tensor.detach()
+        # Older releases give DLPack no floats of a byte or less.
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            true_type = find_dtype(tensor.dtype)
+        return torch.utils.dlpack.to_dlpack(
+            tensor.view(torch.uint8) if true_type else tensor
+        ), true_type
     if _is_from("numpy", tensor) and _is_from("ml_dtypes", tensor.dtype.type(0)):
         true_type = find_dtype(tensor.dtype.name)
         if true_type is None or true_type.bits < 8:

@@ -305,3 +305,14 @@ def test_inductor_and_its_cuda_graphs(gpu):
     for _ in range(4):
         x = small(64, 8).to(gpu)
         assert_equal(model(x), 6 * x)
+
+
+def test_narrow_floats_of_a_torch_with_no_exchange_api():
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    x = torch.randn(3, 256).bfloat16()
+    coded = tilewright.ops.quantize(x)
+    older = tuple(part.as_subclass(Older) for part in coded)
+    assert tilewright.tensors.export(older[0])[1] == "float8_e4m3fn"
+    assert torch.equal(tilewright.ops.linear(x, older), tilewright.ops.linear(x, coded))

@@ -89,7 +89,10 @@ class dtype(str):
     def as_torch(self) -> Any:
         import torch
 
-        return getattr(torch, _TORCH_STORAGE.get(str(self), self))
+        name = _TORCH_STORAGE.get(str(self), self)
+        return (
+            getattr(torch, name, torch.uint8) if name.startswith("float4") else getattr(torch, name)
+        )
 
 
 def find_dtype(spelling: object) -> dtype | None:
