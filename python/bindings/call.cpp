@@ -203,4 +203,11 @@ void Call::run_blocking(const std::function<void()>& work) {
   work();
 }
 
+void Call::poll() {
+  // Python handles signals in its main thread alone, which can always take the lock.
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace tilewright::python

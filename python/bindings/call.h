@@ -4,14 +4,14 @@
 #include "bindings.h"
 #include "dlpack.h"
 #include "ir/program.h"
-#include "tilewright/launch.h"
+#include "sim/simulator.h"
 
 namespace tilewright::python {
 
 /// Tensors whose class has the DLPack exchange API, as torch's has, run no Python code on their
 /// way. All others go through `tilewright.tensors`. The first tensor decides the device, the stream
 /// and the class of the outputs.
-class Call final : public Caller {
+class Call final : public sim::Interruptible {
  public:
   explicit Call(const std::vector<Parameter>& parameters) : parameters_(parameters) {}
 
@@ -28,6 +28,7 @@ class Call final : public Caller {
 
   void* allocate(int position, Type type, std::span<const int64_t> shape) override;
   void run_blocking(const std::function<void()>& work) override;
+  void poll() override;
 
  private:
   dlpack::Tensor export_by_python(const Parameter& parameter, nb::handle object);

@@ -1,6 +1,7 @@
 #include "cpu/reductions.h"
 
 #include "passes/tile_rewrites.h"
+#include "support/formats.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -53,8 +54,7 @@ Block expand_reductions(const Block& body) {
     const auto* op = stmt.as<Reduce>();
     if (op == nullptr) return std::nullopt;
     const Loc& loc = stmt.loc();
-    const Type declared = op->result->type;
-    const Type type = declared.is_float() && declared != f64 ? f32 : declared;
+    const Type type = summed_as(op->result->type);
 
     Parallel loop{.is_tile_operation = true};
     std::vector<Expr> at;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "cpu/vectors.h"
+#include "support/formats.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -78,7 +79,7 @@ Expr updated(Intrinsic kind, const Expr& old, const Expr& operand) {
   if (kind == Intrinsic::AtomicSwap) return operand;
   if (kind == Intrinsic::AtomicOr)
     return reinterpret(type, reinterpret(bits_of(type), old) | reinterpret(bits_of(type), operand));
-  const Type wide = type.is_float() && type != f64 ? f32 : type;
+  const Type wide = summed_as(type);
   const Expr a = cast(wide, old);
   const Expr b = cast(wide, operand);
   if (kind == Intrinsic::AtomicAdd) return cast(type, a + b);

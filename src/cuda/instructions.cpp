@@ -3,6 +3,7 @@
 #include <array>
 
 #include "support/check.h"
+#include "support/formats.h"
 
 namespace tilewright {
 namespace {
@@ -212,7 +213,7 @@ class CallPrinter {
       return format("::atomic{}({}, {})", name, cell, value);
     }
     const Type bits{Type::UInt, type.bits};
-    const Type wide = type.is_float() && type != f64 ? f32 : type;
+    const Type wide = summed_as(type);
     const Expr old = make_var("old", bits);
     const Expr operand = make_var("operand", type);
     const std::string capture = values_.declare(operand);

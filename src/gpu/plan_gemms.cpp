@@ -4,6 +4,7 @@
 
 #include "layout/panels.h"
 #include "support/check.h"
+#include "support/formats.h"
 #include "support/integers.h"
 #include "target/tensor_cores.h"
 
@@ -138,7 +139,7 @@ class Planner {
     return loop_2d(gemm.m(), gemm.n(), [&](const Expr& i, const Expr& j) {
       const Expr k = make_var("k");
       const Expr c = load_of(gemm.c_at(i, j));
-      const Type wide = c.type().is_float() && c.type() != f64 ? f32 : c.type();
+      const Type wide = summed_as(c.type());
       const Buffer total = make_scratch("total", wide, Scope::Local, {1}, loc);
       const Expr sum = make_load(total, {0});
       const Expr term = cast(wide, load_of(gemm.a_at(i, k))) * cast(wide, load_of(gemm.b_at(k, j)));

@@ -7,6 +7,7 @@
 #include "lang/builder.h"
 #include "lang/rules.h"
 #include "support/check.h"
+#include "support/formats.h"
 #include "support/integers.h"
 
 namespace tilewright {
@@ -123,7 +124,7 @@ void Builder::scan(Reduction kind, const Operand& source, const Operand& result,
   const int64_t runs = pieces(length, run);
 
   const Type wanted = result.buffer()->type;
-  const Type type = wanted.is_float() && wanted != f64 ? f32 : wanted;
+  const Type type = summed_as(wanted);
   const Buffer lines = scratch("scan", type, Scope::Shared, {outer, length, inner}, loc);
   const Buffer offsets = scratch("scan_offsets", type, Scope::Shared, {outer, runs, inner}, loc);
   const Buffer as_tile = make_view(lines, lines->name, type, shape, loc);

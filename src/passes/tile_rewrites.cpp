@@ -1,5 +1,7 @@
 #include "passes/tile_rewrites.h"
 
+#include "support/formats.h"
+
 namespace tilewright {
 namespace {
 
@@ -156,8 +158,7 @@ Block isolate_reductions(const Block& body) {
     if (op == nullptr) return std::nullopt;
     const Loc& loc = stmt.loc();
     // Narrow floats are widened for each operation anyway, so they stay wide until the end.
-    const Type declared = op->result->type;
-    const Type type = declared.is_float() && declared != f64 ? f32 : declared;
+    const Type type = summed_as(op->result->type);
     std::vector<int64_t> shape = op->source->extents();
     Reduce inner = *op;
     inner.source = make_scratch(op->source->name + "_terms", type, Scope::Fragment, shape, loc);

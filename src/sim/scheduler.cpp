@@ -11,6 +11,7 @@ namespace tilewright::sim {
 namespace {
 
 constexpr uint64_t kTripsPerTurn = 256;
+constexpr int64_t kStepsPerPoll = 200'000;
 constexpr int64_t kMostSurveyedSteps = 20'000'000;
 /// After so many rounds without a change to memory, a random schedule stops cutting turns short,
 /// since only whole turns show that every warp spins.
@@ -203,13 +204,17 @@ Outcome take_turn(const Cluster& cluster, bool at_random, bool& loops) {
   return outcome;
 }
 
-void run_blocks(Grid& grid) {
+void run_blocks(Grid& grid, FunctionRef<void()> poll) {
   const int64_t total = grid.extents[0] * grid.extents[1] * grid.extents[2];
   const int size = grid.code->cluster_size();
   size_t capacity = grid.code->cooperative ? kMostResidentBlocks : kResidentBlocks;
   std::vector<std::unique_ptr<Cluster>> resident;
   int idle_rounds = 0;
-  for (int64_t started = 0; started < total || !resident.empty();) {
+  for (int64_t started = 0, polled = 0; started < total || !resident.empty();) {
+    if (grid.steps - polled > kStepsPerPoll) {
+      polled = grid.steps;
+      poll();
+    }
     for (; started < total && resident.size() * size < capacity; started += size) {
       resident.push_back(std::make_unique<Cluster>(grid, started));
       grid.has_ended.resize(started + size);
@@ -235,9 +240,9 @@ void run_blocks(Grid& grid) {
 
 }  // namespace
 
-void run_grid(Grid& grid) {
+void run_grid(Grid& grid, FunctionRef<void()> poll) {
   try {
-    run_blocks(grid);
+    run_blocks(grid, poll);
   } catch (const CheckError& finding) {
     const std::string_view kind = finding.kind();
     if (!grid.postponed || kind == "race" || kind == "async") throw;

@@ -139,11 +139,16 @@ class Simulator final : public Module {
       Grid grid(setup);
       return survey_grid(grid);
     }
+    // A graph that captures the launch outlives the caller.
+    const auto loan =
+        std::make_shared<Interruptible*>(dynamic_cast<Interruptible*>(options.caller));
     run_blocking(options.caller, [&] {
-      Host::enqueue(options.stream, [setup = prepare(kernels_[dispatch.kernel], dispatch,
-                                                     options.schedule, checks_)] {
+      Setup setup = prepare(kernels_[dispatch.kernel], dispatch, options.schedule, checks_);
+      Host::enqueue(options.stream, [setup = std::move(setup), lent = std::weak_ptr(loan)] {
         Grid grid(setup);
-        run_grid(grid);
+        run_grid(grid, [&] {
+          if (const auto caller = lent.lock(); caller && *caller != nullptr) (*caller)->poll();
+        });
       });
     });
   }

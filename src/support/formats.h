@@ -8,6 +8,9 @@
 
 namespace tilewright {
 
+/// The type that sums are kept in: `f32` for a narrower float, and otherwise the same.
+inline Type summed_as(Type scalar) { return scalar.is_float() && scalar != f64 ? f32 : scalar; }
+
 /// The value of the low `scalar.bits` bits of `bits`, for any float type. It is always exact.
 double decode(Type scalar, uint64_t bits);
 

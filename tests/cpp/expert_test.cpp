@@ -90,6 +90,26 @@ TEST(Expert, TheBlocksOfAClusterReadEachOthersTiles) {
   for (int i = 0; i < 128; ++i) EXPECT_EQ(y.data[i], i ^ 32);
 }
 
+TEST(Expert, ABlockTellsAnotherThatItsStoreHasLanded) {
+  KernelBuilder kernel("relay");
+  const Tensor x = kernel.input("x", i32, {2, 32});
+  const Tensor y = kernel.output("y", i32, {4, 32});
+  for (Expr block : grid({2}, {.threads = 32, .cluster = {2, 1, 1}})) {
+    const Tile row = shared("row", i32, {32});
+    const Tile landed = barriers("landed", 1, 32);
+    copy(x.at(block, all), row);
+    sync_cluster();
+    start_store(row, y.at(block, all));
+    wait_for_stores();
+    arrive_in_block(landed(0), 1 - block);
+    wait(landed(0), 0);
+    y(2 + block, thread_index()) = y(1 - block, thread_index());
+    sync_cluster();
+  }
+  const Ints result = run(kernel.finish(), {2, 32}, {4, 32});
+  for (int i = 0; i < 64; ++i) EXPECT_EQ(result.data[64 + i], i ^ 32);
+}
+
 TEST(Expert, AClusterIsRefusedBeforeHopper) {
   EXPECT_TRUE(fails_with<CompileError>(
       [] {
@@ -131,8 +151,8 @@ TEST(Expert, TheSimulatorRefusesForeignCode) {
   const Tensor x = kernel.input("x", i32, {1});
   const Tensor y = kernel.output("y", i32, {1});
   for ([[maybe_unused]] Expr block : grid({1}, {.threads = 1})) {
-    import_source("__device__ int twice(int x) { return 2 * x; }");
-    y(0) = call(i32, "twice", {x(0)});
+    import_source("__device__ int twice(const int* x) { return 2 * *x; }");
+    y(0) = call(i32, "twice", {pointer_to(x(0))});
   }
   const Kernel foreign = kernel.finish();
   EXPECT_TRUE(fails_with<CompileError>([&] { run(foreign, {1}, {1}); }, {"twice"}));

@@ -113,6 +113,19 @@ TEST(Language, RegionsViewsAndReductions) {
   EXPECT_EQ(result, (Ints{-4, -2, 0, 139, 142, 145, 6}));
 }
 
+TEST(Language, RunningMaximaAndTheLargestMagnitude) {
+  const Kernel kernel = one_block(5, 32, [](const Tensor& data) {
+    const Tile values = fragment("values", i32, {4});
+    const Tile peak = fragment("peak", i32, {1});
+    copy(data.at(0), values);
+    reduce_absmax(values, peak);
+    cummax(values, values);
+    copy(values, data.at(0));
+    copy(peak, data.at(4));
+  });
+  EXPECT_EQ(run(kernel, {2, -9, 5, 3, 0}), (Ints{2, 2, 5, 5, 9}));
+}
+
 TEST(Language, ThreadsExchangeValues) {
   const Kernel kernel = one_block(3, 64, [](const Tensor& data) {
     const Expr t = thread_index();

@@ -7,6 +7,7 @@
 #include "lang/nest.h"
 #include "lang/rules.h"
 #include "support/check.h"
+#include "support/formats.h"
 
 namespace tilewright::ascend {
 namespace {
@@ -119,7 +120,7 @@ void reduce(Builder& builder, std::optional<Reduction> kind, const Operand& sour
   if (is_plain) return builder.reduce(*kind, from, result, {dimensions[0], clear}, loc);
 
   // Each result has a loop of its own.
-  const Type wide = declared.is_float() && declared != f64 ? f32 : declared;
+  const Type wide = summed_as(declared);
   const Reduce op{.result = make_scratch("total", wide, Scope::Local, {1}, loc),
                   .kind = kind.value_or(Reduction::Sum)};
   const auto combine = [&](const Expr& a, const Expr& b) {

@@ -3,6 +3,7 @@
 #include "ops/hyper/projection.h"
 #include "ops/hyper/split_kernels.h"
 #include "ops/norm/kernels.h"
+#include "ops/tensors.h"
 #include "support/check.h"
 
 namespace tilewright::ops {
@@ -11,15 +12,6 @@ namespace {
 /// With fewer, the streams stay in the L2 cache between two launches, and filling the clusters'
 /// registers would take longer than the work.
 constexpr int64_t kFewestResidentTokens = 256;
-
-/// The same memory with another shape.
-Strided reshaped(const Strided& dense, const Shape& shape) {
-  Strided other{dense.data, dense.type, dense.device, shape.size()};
-  int64_t stride = 1;
-  for (size_t d = shape.size(); d-- > 0; stride *= shape[d])
-    other.shape.at(d) = shape[d], other.strides.at(d) = stride;
-  return other;
-}
 
 Mixes mixes_for(const Call& call, const Streams& streams, const TensorView& weight) {
   const Mixes mixes{streams.count, !weight.shape.empty() && weight.shape[0] == streams.count};
@@ -44,12 +36,11 @@ struct Pre {
   }
 
   Strided weight_by_stream() const {
-    return reshaped(weight, {mixes.count(), streams.count, streams.width});
+    return shaped(weight, {mixes.count(), streams.count, streams.width});
   }
   Strided room_for_sums(int64_t parts) const {
     const int sums = mixes.sum_columns();
-    return reshaped(call.workspace(f32, parts * tokens.count(), sums),
-                    {tokens.count(), parts, sums});
+    return shaped(call.workspace(f32, parts * tokens.count(), sums), {tokens.count(), parts, sums});
   }
   /// Those of a kernel that splits these sums, and then the rest.
   std::vector<Operand> splitting(const Strided& sums, const MhcInput& result,
@@ -86,7 +77,7 @@ struct Pre {
                                    : call.workspace(f32, groups, mixes.count() * streams.columns());
     call.launch(recipe, {by_stream(x, streams), dy, weight_by_stream(), factors,
                          by_stream(tokens.rows(d.x), streams),
-                         reshaped(dw, {groups, mixes.count(), streams.count, streams.width})});
+                         shaped(dw, {groups, mixes.count(), streams.count, streams.width})});
     if (groups > 1) call.launch(SumRowsRecipe(), {dw, as_matrix(d.weight).flat()});
   }
 

@@ -64,7 +64,6 @@ class ResidentBlock {
       : t_(tensors),
         streams_(recipe.streams),
         mixes_(recipe.mixes),
-        sums_(recipe.mixes.count() + 1),
         bands_(static_cast<int>(pieces(recipe.mixes.count(), kMmaSide))),
         blocks_(recipe.parts()),
         warps_(warps),
@@ -225,8 +224,8 @@ class ResidentBlock {
   void send_sums(const Expr& trip) const {
     constexpr int kEach = 4, kGroups = kTokens / kEach;
     const int senders = std::min(blocks_, 4);
-    const int sent = 1 + streams_.count;
-    for (const Expr& job : parallel((sums_ + sent * (senders - 1)) * kGroups)) {
+    const int sums = 1 + mixes_.count(), sent = 1 + streams_.count;
+    for (const Expr& job : parallel((sums + sent * (senders - 1)) * kGroups)) {
       const Expr first = job % kGroups * kEach;
       const Expr row = job / kGroups;
       const Expr n =
@@ -304,7 +303,6 @@ class ResidentBlock {
   const Tensors& t_;
   Streams streams_;
   Mixes mixes_;
-  int sums_;   ///< Of one token.
   int bands_;  ///< Of 8 mixes.
   int blocks_, warps_;
   Expr cluster_, rank_, warp_, lane_, trips_;
