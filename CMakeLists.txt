@@ -60,6 +60,11 @@ if(TILEWRIGHT_COMMAND)
   target_link_libraries(tilewright_command PRIVATE tilewright_bench CLI11::CLI11)
 endif()
 
+if(TILEWRIGHT_PRECOMPILE AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  include(cmake/precompiled.cmake)
+  precompile_standard_headers(tilewright tilewright_bench)
+endif()
+
 file(GLOB bindings CONFIGURE_DEPENDS python/bindings/*.cpp)
 if(TILEWRIGHT_PYTHON AND bindings)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})

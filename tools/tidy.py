@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKED = (ROOT / "src", ROOT / "python", ROOT / "examples")
+CHECKED = [ROOT / folder for folder in ("src", "python", "examples", "tests")]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tilewright-dev/tidy"
 
 
