@@ -208,6 +208,33 @@ def whole_buffer(value: Any) -> Buffer:
     return value
 
 
+def element_of(value: Any) -> _core.Expr:
+    if not isinstance(value, Expr) or value.element is None:
+        raise error(f"expected an element of a buffer, but got {describe(value)}")
+    return value.element
+
+
+def first_element(part: Any) -> _core.Expr:
+    """The element itself, the one pointed to, or the first of a buffer or region."""
+    if isinstance(part, Buffer):
+        part = part[(0,) * len(part.shape)]
+    if isinstance(part, Region):
+        return part.native.corner
+    if not isinstance(part, Expr | Pointer) or part.element is None:
+        raise error(f"expected a buffer, a region or an element, but got {describe(part)}")
+    return part.element
+
+
+def consecutive(first: Any, count: int) -> list[Expr]:
+    """An element, or the start of a buffer, and those that follow it in its last dimension."""
+    if isinstance(first, Buffer):
+        first = first[(0,) * len(first.shape)]
+    access = element_of(first).element()
+    assert access is not None
+    *row, column = map(Expr, access[1])
+    return [Buffer(access[0])[(*row, column + step)] for step in range(count)]
+
+
 def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
     """An alias of the same row-major bits, with another shape, another type, or both."""
     native = whole_buffer(src).native

@@ -82,6 +82,13 @@ def static_int(value: Any, what: str) -> int:
     return int(value)
 
 
+def member(enum: Any, name: str, what: str) -> Any:
+    if (member := enum.__members__.get(str(name).upper())) is None:
+        known = ", ".join(enum.__members__).lower()
+        raise error(f"{name!r} is not a supported {what}", f"use one of {known}")
+    return member
+
+
 def _is_integer(native: _core.Expr) -> bool:
     return native.type.startswith(("int", "uint", "bool"))
 

@@ -19,6 +19,7 @@ from tilewright.capture.parameters import ptr as ptr
 from tilewright.language import ascend as _ascend
 from tilewright.language import fp8 as fp8
 from tilewright.language.asynchrony import *
+from tilewright.language.atomics import *
 from tilewright.language.foreign import *
 from tilewright.language.hints import *
 from tilewright.language.layouts import *

@@ -14,8 +14,8 @@ from tilewright.capture.buffers import Buffer, Region, operand
 from tilewright.capture.control import DynamicBranch, StaticBranch
 from tilewright.capture.errors import error, here, unsupported
 from tilewright.capture.trace import builder, current
-from tilewright.capture.values import Expr, is_dynamic, lift, lift_all, static_int
-from tilewright.language import reductions, storage, tiles
+from tilewright.capture.values import Expr, is_dynamic, lift, lift_all, member, static_int
+from tilewright.language import atomics, reductions, storage, tiles
 
 _Transfer = _core.Transfer
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -130,7 +130,7 @@ def vselect(Cond: Any, A: Any, B: Any, Out: Any) -> None:
 
 def vcast(src: Any, dst: Any, size: Any = None, round_mode: str = "rint") -> None:
     """From float32 to float32, it rounds to a whole number."""
-    rounding = tiles.member(_core.Rounding, round_mode, "rounding mode")
+    rounding = member(_core.Rounding, round_mode, "rounding mode")
     builder().npu_cast(operand(src), operand(dst), _size(size), rounding, here())
 
 
@@ -200,7 +200,7 @@ def _atomic_add(dst: Any, src: Any, size: Any = None) -> None:
     if isinstance(src, Buffer | Region) or (size and isinstance(src, Expr)):
         _transfer(_Transfer.ADD_ATOMICALLY, src, dst, size)
     else:
-        tiles.atomic_add(dst, src)
+        atomics.atomic_add(dst, src)
 
 
 def _reshape(src: Any, dst: Any) -> Any:
@@ -246,8 +246,9 @@ def _names() -> dict[str, Any]:
     functions |= {function.__name__: function for function in by_hand}
     own = {function.__name__: function for function in (arange, load_nd2nz, store_fixpipe)}
     own |= {"store_nz2nd": load_nd2nz} | {name: unsupported(f"T.{name}") for name in _UNSUPPORTED}
-    shared: dict[str, Callable[..., Any]]
-    shared = {"copy": _copy, "gemm": _gemm, "atomic_add": _atomic_add, "atomic_addx4": _atomic_add}
+    on_tiles: dict[str, Callable[..., Any]] = {"copy": _copy, "gemm": _gemm}
+    atomic = {"atomic_add": _atomic_add, "atomic_addx4": _atomic_add}
+    shared = on_tiles | atomic
     reducing = {"reduce": _reduce} | {
         f"reduce_{mode}": _reduction(mode) for mode in ("sum", "max", "min", "absmax", "abssum")
     }
@@ -260,7 +261,7 @@ def _names() -> dict[str, Any]:
     names |= {f"npuir_{name.removeprefix('v')}": f for name, f in functions.items()}
     names |= {f"npuir_{name}": f for name, f in (functions | own | shared | reducing).items()}
     names |= {"npuir_dot": _gemm, "npuir_reshape": _reshape}
-    for module, some in ((tiles, shared), (reductions, reducing)):
+    for module, some in ((tiles, on_tiles), (atomics, atomic), (reductions, reducing)):
         names |= {name: _either(getattr(module, name), f) for name, f in some.items()}
     for name, memory in _core.NpuMemory.__members__.items():
         if memory != _core.NpuMemory.ANY:

@@ -7,11 +7,10 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import Completion, Intrinsic
-from tilewright.capture.buffers import Buffer, operand
+from tilewright.capture.buffers import Buffer, first_element, operand
 from tilewright.capture.errors import here
 from tilewright.capture.trace import builder
 from tilewright.capture.values import Expr, lift, settle, static_int
-from tilewright.language.foreign import first_element
 from tilewright.language.tiles import copy, copy_flags
 
 __all__ = [

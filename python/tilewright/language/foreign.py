@@ -6,26 +6,15 @@ from typing import Any
 
 from tilewright import _core
 from tilewright.capture import dtypes
-from tilewright.capture.buffers import Buffer, Pointer, Region, view
+from tilewright.capture.buffers import Buffer, Pointer, Region, first_element, view
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, describe, lift, lift_all
+from tilewright.capture.values import Expr, lift, lift_all
 
 __all__ = [
     "access_ptr", "address_of", "call_extern", "call_pure_extern", "import_source", "make_tensor",
     "tvm_access_ptr", "type_annotation",
 ]  # fmt: skip
-
-
-def first_element(part: Any) -> _core.Expr:
-    """The element itself, the one pointed to, or the first of a buffer or region."""
-    if isinstance(part, Buffer):
-        part = part[(0,) * len(part.shape)]
-    if isinstance(part, Region):
-        return part.native.corner
-    if not isinstance(part, Expr | Pointer) or part.element is None:
-        raise error(f"expected a buffer, a region or an element, but got {describe(part)}")
-    return part.element
 
 
 def address_of(obj: Any) -> Pointer:

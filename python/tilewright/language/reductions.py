@@ -8,11 +8,10 @@ from typing import Any
 
 from tilewright import _core
 from tilewright.capture import dtypes
-from tilewright.capture.buffers import Buffer, Region, operand, whole_buffer
+from tilewright.capture.buffers import Buffer, Region, element_of, operand, whole_buffer
 from tilewright.capture.errors import here
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, lift, lift_all, static_int
-from tilewright.language.tiles import element_of, member
+from tilewright.capture.values import Expr, lift, lift_all, member, static_int
 
 __all__ = [
     "alloc_reducer", "cummax", "cumsum", "finalize_reducer", "reduce", "reduce_absmax",

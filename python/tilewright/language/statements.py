@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from tilewright.capture.buffers import element_of
 from tilewright.capture.control import DynamicBranch
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder
@@ -19,7 +20,6 @@ from tilewright.language.threads import (
     shfl_xor,
     sync_threads,
 )
-from tilewright.language.tiles import element_of
 
 __all__ = [
     "Else", "If", "Then", "attr", "block", "block_attr", "buffer_store", "comm_reducer",

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture.buffers import Buffer, Region
+from tilewright.capture.buffers import Buffer, Region, consecutive, first_element
 from tilewright.capture.control import DynamicBranch
 from tilewright.capture.errors import error, here
 from tilewright.capture.frame import ThreadBinding
 from tilewright.capture.trace import builder
 from tilewright.capture.values import Expr, cast, lift, lift_all, settle, static_int
-from tilewright.language.foreign import first_element
 from tilewright.language.scalars import And, Or
-from tilewright.language.tiles import consecutive
 
 __all__ = [
     "device_assert", "dp4a", "get_block_binding", "get_block_bindings", "get_block_extent",

@@ -1,22 +1,20 @@
-"""Operations on tiles, whose work the threads share; and atomics."""
+"""Operations on tiles, whose work the threads share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture.buffers import Buffer, Region, Variable, operand, whole_buffer
+from tilewright.capture.buffers import operand, whole_buffer
 from tilewright.capture.errors import error, here
-from tilewright.capture.trace import builder, current
-from tilewright.capture.values import Expr, describe, lift, lift_all
+from tilewright.capture.trace import builder
+from tilewright.capture.values import Expr, lift, lift_all, member
 from tilewright.language.layouts import thread_map
 
 __all__ = [
-    "GemmWarpPolicy", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_exchange",
-    "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear",
-    "copy", "fill", "gemm", "im2col", "transpose", "wgmma_gemm",
+    "GemmWarpPolicy", "c2d_im2col", "clear", "copy", "fill", "gemm", "im2col", "transpose",
+    "wgmma_gemm",
 ]  # fmt: skip
 
 
@@ -122,87 +120,3 @@ def wgmma_gemm(*args: Any, **kwargs: Any) -> None:
     """`T.gemm` that only starts, and closes a group for `T.wait_wgmma` to count."""
     kwargs["wg_wait"] = -1
     gemm(*args, **kwargs)
-
-
-def member(enum: Any, name: str, what: str) -> Any:
-    if (member := enum.__members__.get(str(name).upper())) is None:
-        known = ", ".join(enum.__members__).lower()
-        raise error(f"{name!r} is not a supported {what}", f"use one of {known}")
-    return member
-
-
-def _atomic(kind: _core.Intrinsic) -> Callable[..., Any]:
-    def atomic(
-        dst: Any,
-        value: Any,
-        memory_order: str | None = None,
-        return_prev: bool = False,
-        use_tma: bool = False,
-    ) -> Expr | None:
-        """One atomic on an element; or, if either side is a tile, one for each element."""
-        trace = current()
-        trace.check_unconditional("an atomic")
-        spelled = "acquire" if memory_order == "consume" else memory_order or "relaxed"
-        order = member(_core.MemoryOrder, spelled, "memory order")
-        tile = isinstance(value, Buffer | Region)
-        if not tile and not isinstance(dst, Buffer | Region):
-            old = Expr(trace.builder.atomic(kind, element_of(dst), lift(value), order, here()))
-            return old if return_prev else None
-        if return_prev:
-            raise error("an atomic on a tile cannot return the old values")
-        corner = (
-            isinstance(value, Expr) and not isinstance(value, Variable) and value.native.is_load
-        )
-        if tile or corner:
-            trace.builder.atomic_tile(kind, operand(dst), operand(value), order, here())
-        else:
-            trace.builder.atomic_fill(kind, operand(dst), lift(value), order, here())
-        return None
-
-    atomic.__name__ = atomic.__qualname__ = kind.name.lower()
-    return atomic
-
-
-atomic_add = _atomic(_core.Intrinsic.ATOMIC_ADD)
-atomic_max = _atomic(_core.Intrinsic.ATOMIC_MAX)
-atomic_min = _atomic(_core.Intrinsic.ATOMIC_MIN)
-atomic_or = _atomic(_core.Intrinsic.ATOMIC_OR)
-_atomic_swap = _atomic(_core.Intrinsic.ATOMIC_SWAP)
-
-
-def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Any:
-    return _atomic_swap(dst, value, memory_order, return_prev=True)
-
-
-def atomic_load(src: Any, memory_order: str = "seq_cst") -> Any:
-    return atomic_or(consecutive(src, 1)[0], 0, memory_order, return_prev=True)
-
-
-def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
-    _atomic_swap(consecutive(dst, 1)[0], src, memory_order)
-
-
-def element_of(value: Any) -> _core.Expr:
-    if not isinstance(value, Expr) or value.element is None:
-        raise error(f"expected an element of a buffer, but got {describe(value)}")
-    return value.element
-
-
-def consecutive(first: Any, count: int) -> list[Expr]:
-    """An element, or the start of a buffer, and those that follow it in its last dimension."""
-    if isinstance(first, Buffer):
-        first = first[(0,) * len(first.shape)]
-    access = element_of(first).element()
-    assert access is not None
-    *row, column = map(Expr, access[1])
-    return [Buffer(access[0])[(*row, column + step)] for step in range(count)]
-
-
-def atomic_addx2(dst: Any, value: Any) -> None:
-    for target, term in zip(consecutive(dst, 2), consecutive(value, 2), strict=True):
-        atomic_add(target, term)
-
-
-def atomic_addx4(dst: Any, value: Any) -> None:
-    for target, term in zip(consecutive(dst, 4), consecutive(value, 4), strict=True):
-        atomic_add(target, term)

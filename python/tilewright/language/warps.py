@@ -8,12 +8,12 @@ from typing import Any
 from tilewright import _core
 from tilewright._core import Intrinsic
 from tilewright.capture import dtypes
-from tilewright.capture.buffers import Buffer
+from tilewright.capture.buffers import Buffer, first_element
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder
 from tilewright.capture.values import Expr, cast, static_int
 from tilewright.language.asynchrony import instruct
-from tilewright.language.foreign import address_of, first_element
+from tilewright.language.foreign import address_of
 from tilewright.language.scalars import Not
 
 __all__ = [
