@@ -15,18 +15,18 @@ from tilewright.capture.values import Expr, cast, lift
 from tilewright.language.scalars import if_then_else
 from tilewright.language.storage import alloc_shared
 from tilewright.language.threads import (
+    WARP,
     get_thread_binding,
     get_thread_extent,
-    shfl_xor,
+    linear_index,
     sync_threads,
 )
+from tilewright.language.warps import shfl_xor
 
 __all__ = [
     "Else", "If", "Then", "attr", "block", "block_attr", "buffer_store", "comm_reducer",
     "evaluate", "meta_var", "reads", "sblock", "sblock_attr", "tvm_thread_allreduce", "writes",
 ]  # fmt: skip
-
-_WARP = 32
 
 
 class Combiner(NamedTuple):
@@ -116,14 +116,14 @@ def tvm_thread_allreduce(
         raise error("`T.tvm_thread_allreduce` takes one value, under `T.attr(T.comm_reducer(...))`")
     extents = [get_thread_extent(dim) for dim in range(3)]
     stride, extent = _span_of(axis, extents)
-    thread = Expr(builder().linear_thread_index(here()))
+    thread = linear_index()
     threads = extents[0] * extents[1] * extents[2]
 
     def keep(x: Any) -> Expr:
         return Expr(builder().bind("total", cast(x, out.dtype).native, here()))
 
     total = keep(if_then_else(condition, value, combiner.identity))
-    while threads % _WARP == 0 and extent % 2 == 0 and _WARP % (2 * stride) == 0:
+    while threads % WARP == 0 and extent % 2 == 0 and WARP % (2 * stride) == 0:
         total = keep(combiner.combine(total, shfl_xor(total, stride)))
         stride, extent = 2 * stride, extent // 2
     if extent > 1:

@@ -1,32 +1,26 @@
-"""Thread-level code: indices, barriers, shuffles and debugging."""
+"""Thread-level code: indices, barriers and debugging."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from tilewright import _core
 from tilewright.capture.buffers import Buffer, Region, consecutive, first_element
 from tilewright.capture.control import DynamicBranch
 from tilewright.capture.errors import error, here
 from tilewright.capture.frame import ThreadBinding
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, cast, lift, lift_all, settle, static_int
+from tilewright.capture.values import Expr, lift, lift_all, settle, static_int
 from tilewright.language.scalars import And, Or
 
 __all__ = [
     "device_assert", "dp4a", "get_block_binding", "get_block_bindings", "get_block_extent",
     "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent",
-    "get_warp_idx", "print", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_threads",
-    "sync_warp", "thread_binding", "thread_return", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
-    "tvm_warp_shuffle_up", "get_warp_group_idx", "get_warp_idx_sync", "warp_reduce_max",
-    "warp_reduce_bitand", "warp_reduce_bitor",
-    "warp_reduce_min", "warp_reduce_sum", "ws",
+    "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "print", "sync_threads",
+    "thread_binding", "thread_return", "ws",
 ]  # fmt: skip
 
-_WARP = 32
+WARP = 32
 _WARPGROUP = 128
-_ALL_LANES = 0xFFFFFFFF
 
 
 def _axis(dim: Any) -> int:
@@ -57,23 +51,23 @@ def get_block_extent(dim: int = 0) -> Any:
     return settle(builder().block_extent(_axis(dim), here()))
 
 
-def _linear_index() -> Expr:
+def linear_index() -> Expr:
     return Expr(builder().linear_thread_index(here()))
 
 
 def get_lane_idx() -> Any:
-    return _linear_index() % _WARP
+    return linear_index() % WARP
 
 
 def get_warp_idx() -> Any:
-    return _linear_index() // _WARP
+    return linear_index() // WARP
 
 
 get_warp_idx_sync = get_warp_idx
 
 
 def get_warp_group_idx() -> Any:
-    return _linear_index() // _WARPGROUP
+    return linear_index() // _WARPGROUP
 
 
 def thread_binding(
@@ -94,7 +88,7 @@ def thread_binding(
 
 def ws(*groups: Any) -> DynamicBranch:
     """Only the threads of these warpgroups run the body."""
-    index = _linear_index()
+    index = linear_index()
     wanted = sorted({static_int(group, "a warpgroup") for group in groups})
     firsts = [group for group in wanted if group - 1 not in wanted]
     lasts = [group for group in wanted if group + 1 not in wanted]
@@ -114,51 +108,6 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
         builder().sync_threads(here())
     else:
         builder().sync_some(lift(barrier_id), lift(arrive_count), here())
-
-
-def _mask(mask: Any) -> _core.Expr:
-    return cast(_ALL_LANES if mask is None else mask, "uint32").native
-
-
-def sync_warp(mask: Any = None) -> None:
-    builder().sync_warp(_mask(mask), here())
-
-
-def _shuffle(kind: _core.Intrinsic) -> Callable[..., Expr]:
-    def shuffle(value: Any, delta: Any, width: Any = _WARP, mask: Any = None) -> Expr:
-        operands = lift(value), lift(delta), lift(width), _mask(mask)
-        return Expr(builder().shuffle(kind, *operands, here()))
-
-    return shuffle
-
-
-shfl_sync = _shuffle(_core.Intrinsic.SHUFFLE_INDEX)
-shfl_xor = _shuffle(_core.Intrinsic.SHUFFLE_XOR)
-shfl_up = _shuffle(_core.Intrinsic.SHUFFLE_UP)
-shfl_down = _shuffle(_core.Intrinsic.SHUFFLE_DOWN)
-
-
-def tvm_warp_shuffle(mask: Any, value: Any, lane: Any, width: Any, warp_size: Any) -> Expr:
-    return shfl_sync(value, lane, width, mask)
-
-
-def tvm_warp_shuffle_up(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
-    return shfl_up(value, offset, width, mask)
-
-
-def tvm_warp_shuffle_down(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
-    return shfl_down(value, offset, width, mask)
-
-
-def _warp_reduction(kind: _core.Reduction) -> Callable[[Any], Expr]:
-    return lambda value: Expr(builder().warp_reduce(kind, lift(value), here()))
-
-
-warp_reduce_sum = _warp_reduction(_core.Reduction.SUM)
-warp_reduce_max = _warp_reduction(_core.Reduction.MAX)
-warp_reduce_min = _warp_reduction(_core.Reduction.MIN)
-warp_reduce_bitand = _warp_reduction(_core.Reduction.BITAND)
-warp_reduce_bitor = _warp_reduction(_core.Reduction.BITOR)
 
 
 def dp4a(a: Any, b: Any, c: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import _core
@@ -11,18 +12,66 @@ from tilewright.capture import dtypes
 from tilewright.capture.buffers import Buffer, first_element
 from tilewright.capture.errors import error, here
 from tilewright.capture.trace import builder
-from tilewright.capture.values import Expr, cast, static_int
+from tilewright.capture.values import Expr, cast, lift, static_int
 from tilewright.language.asynchrony import instruct
 from tilewright.language.foreign import address_of
 from tilewright.language.scalars import Not
+from tilewright.language.threads import WARP, linear_index
 
 __all__ = [
     "all_sync", "any_sync", "ballot", "ballot_sync", "match_any_sync", "ptx_ldmatrix", "ptx_mma",
-    "ptx_stmatrix", "shuffle_elect", "sync_global", "sync_grid", "syncthreads_and",
-    "syncthreads_or",
+    "ptx_stmatrix", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shuffle_elect", "sync_global",
+    "sync_grid", "sync_warp", "syncthreads_and", "syncthreads_or", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "warp_reduce_bitand", "warp_reduce_bitor",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
 ]  # fmt: skip
 
 _ALL_LANES = 0xFFFFFFFF
+
+
+def _mask(mask: Any) -> _core.Expr:
+    return cast(_ALL_LANES if mask is None else mask, "uint32").native
+
+
+def sync_warp(mask: Any = None) -> None:
+    builder().sync_warp(_mask(mask), here())
+
+
+def _shuffle(kind: Intrinsic) -> Callable[..., Expr]:
+    def shuffle(value: Any, delta: Any, width: Any = WARP, mask: Any = None) -> Expr:
+        operands = lift(value), lift(delta), lift(width), _mask(mask)
+        return Expr(builder().shuffle(kind, *operands, here()))
+
+    return shuffle
+
+
+shfl_sync = _shuffle(Intrinsic.SHUFFLE_INDEX)
+shfl_xor = _shuffle(Intrinsic.SHUFFLE_XOR)
+shfl_up = _shuffle(Intrinsic.SHUFFLE_UP)
+shfl_down = _shuffle(Intrinsic.SHUFFLE_DOWN)
+
+
+def tvm_warp_shuffle(mask: Any, value: Any, lane: Any, width: Any, warp_size: Any) -> Expr:
+    return shfl_sync(value, lane, width, mask)
+
+
+def tvm_warp_shuffle_up(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Any, value: Any, offset: Any, width: Any, warp_size: Any) -> Expr:
+    return shfl_down(value, offset, width, mask)
+
+
+def _warp_reduction(kind: _core.Reduction) -> Callable[[Any], Expr]:
+    return lambda value: Expr(builder().warp_reduce(kind, lift(value), here()))
+
+
+warp_reduce_sum = _warp_reduction(_core.Reduction.SUM)
+warp_reduce_max = _warp_reduction(_core.Reduction.MAX)
+warp_reduce_min = _warp_reduction(_core.Reduction.MIN)
+warp_reduce_bitand = _warp_reduction(_core.Reduction.BITAND)
+warp_reduce_bitor = _warp_reduction(_core.Reduction.BITOR)
 
 
 def ballot_sync(predicate: Any, mask: Any = _ALL_LANES) -> Expr:
@@ -56,7 +105,7 @@ def syncthreads_and(predicate: Any) -> Any:
 
 def shuffle_elect(thread_extent: int) -> Any:
     """True in the first of each `thread_extent` threads; with 0, in the first of the block."""
-    thread = Expr(builder().linear_thread_index(here()))
+    thread = linear_index()
     return (thread % thread_extent if static_int(thread_extent, "`thread_extent`") else thread) == 0
 
 
