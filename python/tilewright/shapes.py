@@ -130,6 +130,5 @@ def empty_outputs(
         shape = [_evaluate(size, known, at) for size in output.native.shape]
         bits, stored = output.dtype.bits * output.dtype.lanes, _stored_bits(output)
         shape[-1] = (shape[-1] * bits + stored - 1) // stored
-        element = type(output.dtype)(output.dtype.removesuffix(f"x{output.dtype.lanes}"))
-        outputs.append(torch.empty(shape, dtype=element.as_torch(), device=device))
+        outputs.append(torch.empty(shape, dtype=output.dtype.scalar.as_torch(), device=device))
     return outputs
