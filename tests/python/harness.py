@@ -23,25 +23,15 @@ def run(*tensors, threads=1, blocks=1, pass_configs=None):
 
     The function's name then stands for the last tensor.
     """
-    padded = [*tensors, *[None] * (4 - len(tensors))]
-    types = [T.Tensor(1) if t is None else T.Tensor(tuple(t.shape), t.dtype) for t in padded]
-
-    def decorate(body):
-        inlined = T.macro(body)
-
-        @T.prim_func
-        def kernel(A: types[0], B: types[1], C: types[2], D: types[3]):
-            with T.Kernel(blocks, threads=threads):
-                inlined(*[A, B, C, D][: len(tensors)])
-
-        tilewright.compile(kernel, pass_configs=pass_configs)(*padded)
-        return tensors[-1]
-
-    return decorate
+    return _running(tensors, blocks, threads=threads, pass_configs=pass_configs)
 
 
 def run_on_npu(*tensors, blocks=1):
     """As `run`, for an NPU. The function takes the block's and the vector unit's index first."""
+    return _running(tensors, blocks, target="npuir")
+
+
+def _running(tensors, blocks, threads=None, target=None, pass_configs=None):
     padded = [*tensors, *[None] * (4 - len(tensors))]
     types = [T.Tensor(1) if t is None else T.Tensor(tuple(t.shape), t.dtype) for t in padded]
 
@@ -50,10 +40,15 @@ def run_on_npu(*tensors, blocks=1):
 
         @T.prim_func
         def kernel(A: types[0], B: types[1], C: types[2], D: types[3]):
-            with T.Kernel(blocks, is_npu=True) as (cid, vid):
-                inlined(cid, vid, *[A, B, C, D][: len(tensors)])
+            given = [A, B, C, D][: len(tensors)]
+            if target == "npuir":
+                with T.Kernel(blocks, is_npu=True) as (cid, vid):
+                    inlined(cid, vid, *given)
+            else:
+                with T.Kernel(blocks, threads=threads):
+                    inlined(*given)
 
-        tilewright.compile(kernel, target="npuir")(*padded)
+        tilewright.compile(kernel, target=target, pass_configs=pass_configs)(*padded)
         return tensors[-1]
 
     return decorate
