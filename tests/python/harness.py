@@ -115,6 +115,15 @@ def assert_no_remarks(call, monkeypatch):
 
 
 @contextlib.contextmanager
+def compiling_forbidden():
+    ops.forbid_compiling()
+    try:
+        yield
+    finally:
+        ops.forbid_compiling(False)
+
+
+@contextlib.contextmanager
 def fails(pattern, kind=tilewright.CompileError):
     """Expects an error that matches `pattern`, at a line that ends with the comment `# <-`."""
     with pytest.raises(kind, match=pattern) as caught:

@@ -139,9 +139,9 @@ def write_model(path, kinds, sizes=TINY, tied=False, changes=lambda writer: None
     return tensors
 
 
-def exact_logits(tensors, tokens, sizes=TINY):
+def exact_logits(tensors, tokens):
     w = {name: values() for name, values in tensors.items()}
-    head = sizes["width"] // sizes["heads"]
+    head = TINY["width"] // TINY["heads"]
     rates = 10000 ** (-torch.arange(0, head, 2).double() / head) / w["rope_freqs"]
     turns = torch.polar(torch.ones(()).double(), torch.arange(len(tokens))[:, None] * rates)
 
@@ -153,7 +153,7 @@ def exact_logits(tensors, tokens, sizes=TINY):
         return torch.view_as_real(pairs * turns).flatten(-2)
 
     x = w["token_embd"][tokens]
-    for own in (f"blk.{layer}." for layer in range(sizes["layers"])):
+    for own in (f"blk.{layer}." for layer in range(TINY["layers"])):
         y = norm(x, own + "attn_norm")
         q, k, v = (
             (y @ w[f"{own}attn_{n}"].T).unflatten(1, (-1, head)).transpose(0, 1) for n in "qkv"

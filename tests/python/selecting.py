@@ -4,8 +4,7 @@ import torch
 
 from attending import E4M3
 from harness import assert_equal
-
-FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+from references import E2M1_VALUES
 
 
 def codes(*shape):
@@ -39,12 +38,11 @@ def decoded(x):
     if codes.dtype in (E4M3, torch.bfloat16):
         return codes.double(), scales.double().reshape(codes.shape[:-1])
     pairs = codes.view(torch.uint8).long()
-    values = torch.tensor(FP4 + [-each for each in FP4], dtype=torch.float64)
+    values = torch.tensor([*E2M1_VALUES, *[-x for x in E2M1_VALUES]], dtype=torch.float64)
     values = values[torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)]
     powers = 2 ** (scales.view(torch.uint8).double() - 127)
-    return values * powers.repeat_interleave(32, -1)[..., : values.shape[-1]], 1 + 0 * powers[
-        ..., 0
-    ]
+    spread = powers.repeat_interleave(32, -1)[..., : values.shape[-1]]
+    return values * spread, 1 + 0 * powers[..., 0]
 
 
 def masked(scores, starts=None, ends=None):

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import references as ref
+from harness import compiling_forbidden
 from tilewright import ops
 
 
@@ -138,8 +139,5 @@ def check_compiled(layer, make_inputs):
 def lengths_after_precompile(function, counts, rehearsed=1):
     """Of `function` of each number of tokens, with one number rehearsed and compiling forbidden."""
     assert ops.precompile(lambda: function(rehearsed)) == []
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         return [len(function(count)) for count in counts]
-    finally:
-        ops.forbid_compiling(False)

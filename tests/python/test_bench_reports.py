@@ -5,10 +5,10 @@ import csv
 import io
 import json
 import sqlite3
-from html.parser import HTMLParser
 
 import pytest
 
+from pages import Page
 from runner import QUICK, ROOT, command, events, gemm, results, save
 
 STORED = ROOT / "tests/data/bench"
@@ -22,20 +22,6 @@ LABELS = [
     "'); DROP TABLE events; --",
     "\x1b[2J\x9b{0} \u4e2d",
 ]
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.texts = set(), set(), []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, text):
-        self.texts.append(text)
 
 
 def lines_of(*words):

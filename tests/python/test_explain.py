@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 
 import tilewright
 import tilewright.language as T
+from pages import Page
 
 
 def notes_at(explanation, source):
@@ -123,20 +123,6 @@ def test_a_kernel_that_faults_or_never_ends_is_still_explained():
     assert re.search("cut short.*deadlock", tilewright.compile(kernel, target="sim").explain().text)
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_page_stands_alone_and_keeps_source_as_text(tmp_path):
     markup = '</td><script src="x">\'&amp;\x1b[2J</script>'
     source = tmp_path / "<img src=x onerror=y>.py"
@@ -152,7 +138,8 @@ def test_the_page_stands_alone_and_keeps_source_as_text(tmp_path):
     explanation = tilewright.compile(runpy.run_path(str(source))["kernel"], target="sim").explain()
     explanation.save(tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text(encoding="utf-8"))
-    assert markup in page.text and source.name in page.text and "Größe" in page.text
+    text = "".join(page.texts)
+    assert markup in text and source.name in text and "Größe" in text
     assert "svg" in page.tags and not page.tags & {"script", "img", "link", "iframe"}
     assert not page.attributes & {"src", "href", "onerror"}
     assert "\x1b" not in repr(explanation) and "T.fill(é, 1)" in str(explanation)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attending import relative_error
-from harness import fails
+from harness import compiling_forbidden, fails
 from models import SMALL_MODEL, perplexity
 from tilewright import ArgumentError, ops
 from tilewright.nn import Linear, swap_linears
@@ -78,11 +78,8 @@ def test_it_compiles_in_one_graph():
 def test_it_can_be_compiled_ahead():
     layer = Linear(384, 40, format="int8")
     ops.precompile(lambda: layer(torch.zeros(1, 384)))
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         assert layer(torch.ones(77, 384)).isfinite().all()
-    finally:
-        ops.forbid_compiling(False)
 
 
 def test_which_layers_are_swapped():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attending import E4M3, assert_attention, assert_batch, inputs, normal, paged, poisoned
+from harness import ints
 from tilewright import ArgumentError, ops
 
 pytestmark = pytest.mark.usefixtures("target")
@@ -19,10 +20,6 @@ def attend(q, k, v, splits=1, **options):
 
 def check(q, k, v, splits=1, **options):
     assert_batch(attend(q, k, v, splits, **options), q, k, v, **options)
-
-
-def indices(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +115,7 @@ def test_many_long_jobs():
 )
 def test_packed_sequences_stay_apart(queries, keys):
     """Some rows before and after belong to none."""
-    q_starts, k_starts = (indices(3, *counts).cumsum(0) for counts in (queries, keys))
+    q_starts, k_starts = (ints(3, *counts).cumsum(0) for counts in (queries, keys))
     q, k, v = (x[0] for x in inputs(1, int(q_starts[-1]) + 5, int(k_starts[-1]) + 5, 4, 2, 64))
     for x in (k, v):
         x[:3] = x[-5:] = x[k_starts[2] : k_starts[3]] = math.nan
@@ -139,7 +136,7 @@ def test_packed_sequences_stay_apart(queries, keys):
 )
 def test_decoding_reads_only_what_the_lengths_allow(page, cache):
     q, k, v = inputs(4, 2, 384, 8, 2, 64)
-    k, v, lengths = k.to(cache), v.to(cache), indices(257, 0, 1, 128)
+    k, v, lengths = k.to(cache), v.to(cache), ints(257, 0, 1, 128)
     *stored, table = (
         paged(k, v, lengths, page) if page else (poisoned(k, lengths), poisoned(v, lengths), None)
     )
@@ -154,7 +151,7 @@ def test_decoding_reads_only_what_the_lengths_allow(page, cache):
 def test_packed_queries_over_pages(cache):
     q, k, v = inputs(3, 90, 256, 2, 1, 64)
     q, k, v = q.flatten(0, 1), k.to(cache), v.to(cache)
-    starts, lengths = indices(0, 200, 201, 270), indices(250, 33, 69)
+    starts, lengths = ints(0, 200, 201, 270), ints(250, 33, 69)
     *pools, table = paged(k, v, lengths, 32)
     out, lse = attend(
         q, *pools, causal=True, query_starts=starts, key_lengths=lengths.long(), page_table=table
@@ -167,22 +164,20 @@ def test_packed_queries_over_pages(cache):
 def test_a_window_over_pages_reads_no_key_before_it():
     q, k, v = inputs(1, 1, 256, 4, 1, 64)
     stale = [torch.cat([torch.full_like(x[:, :103], math.nan), x[:, 103:]], 1) for x in (k, v)]
-    *pools, table = paged(*stale, indices(250), 16)
+    *pools, table = paged(*stale, ints(250), 16)
     table[:, :6] = -7
-    results = attend(q, *pools, window=147, key_lengths=indices(250), page_table=table)
+    results = attend(q, *pools, window=147, key_lengths=ints(250), page_table=table)
     assert_batch(results, q, k[:, :250], v[:, :250], window=147)
 
 
 def test_wild_lengths_starts_and_pages_stay_within_the_tensors():
     q, k, v = inputs(2, 1, 32, 2, 1, 64)
-    assert_batch(attend(q, k, v, key_lengths=indices(2**31 - 1, 33)), q, k, v)
-    out, _ = attend(
-        q, k, v, key_lengths=indices(-5, 64), page_table=indices(0, 1, 9, -1).view(2, 2)
-    )
+    assert_batch(attend(q, k, v, key_lengths=ints(2**31 - 1, 33)), q, k, v)
+    out, _ = attend(q, k, v, key_lengths=ints(-5, 64), page_table=ints(0, 1, 9, -1).view(2, 2))
     assert (out == 0).all()
     assert_batch(attend(q, k, v, key_lengths=torch.tensor([2**31, 2**32 + 1])), q, k, v)
-    assert (attend(q[0], k[0], v[0], query_starts=indices(0), key_starts=indices(0))[0] == 0).all()
-    starts, inside = indices(-3, 7, 2**31 - 1), indices(0, 7, 32)
+    assert (attend(q[0], k[0], v[0], query_starts=ints(0), key_starts=ints(0))[0] == 0).all()
+    starts, inside = ints(-3, 7, 2**31 - 1), ints(0, 7, 32)
     wild, tame = (
         attend(k[0], k[0], v[0], query_starts=s, key_starts=s)[0] for s in (starts, inside)
     )
@@ -235,9 +230,9 @@ def test_nothing_to_attend(sizes):
         (lambda: {"softcap": 0.0}, "`softcap` must be from 1e-18"),
         (lambda: {"splits": 500}, "`splits` must be from 1 to 128"),
         (lambda: {"sinks": torch.zeros(2)}, r"`sinks` must have shape \(4\)"),
-        (lambda: {"key_lengths": indices(1)}, "one for each sequence"),
-        (lambda: {"key_starts": indices(0, 1)}, "`key_starts` needs `query_starts`"),
-        (lambda: {"page_table": indices(0, 1).view(2, 1)}, "`page_table` needs `key_lengths`"),
+        (lambda: {"key_lengths": ints(1)}, "one for each sequence"),
+        (lambda: {"key_starts": ints(0, 1)}, "`key_starts` needs `query_starts`"),
+        (lambda: {"page_table": ints(0, 1).view(2, 1)}, "`page_table` needs `key_lengths`"),
         (lambda: {"k_descale": torch.ones(2, 4)}, r"must broadcast to \(2, 2\)"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gguf_weights import FORMATS, assert_product, decoded, random_blocks
+from harness import compiling_forbidden
 from tilewright import ArgumentError, ops
 
 F32 = torch.float32
@@ -112,12 +113,9 @@ def test_numpy_arrays_that_are_read_only(monkeypatch):
 def test_after_precompile_nothing_compiles(target):
     weight = prepare("q4_0", 16, 64)[0]
     assert ops.precompile(weight) == []
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         for tokens in (1, 2, 3, 8, 9, 70):
             assert ops.linear(torch.ones(tokens, 64).bfloat16(), weight).shape == (tokens, 16)
-    finally:
-        ops.forbid_compiling(False)
 
 
 def test_bad_arguments_are_named(sim):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attending import E4M3, assert_attention, normal, paged
+from harness import compiling_forbidden, ints
 from latent import (
     FORMATS,
     assert_like_flash_mla,
@@ -22,10 +23,6 @@ BF16, F16 = torch.bfloat16, torch.float16
 full = pytest.mark.full
 both_schedules = pytest.mark.parametrize("split", [False, True])
 few_and_many_heads = pytest.mark.parametrize("heads", [4, 36])  # Hopper has a kernel for each.
-
-
-def numbers(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def check(q, kv, indices, value_dim, split=False, sample=None, **options):
@@ -55,9 +52,9 @@ def test_widths_and_head_counts(target, heads, dim, value_dim, dtype):
 def test_sinks_lengths_and_the_causal_mask(target, heads, split):
     q, kv, indices = sparse_inputs(2, 4, 50, heads, 192, 300)
     sinks = torch.tensor([-math.inf, 0.5, 6.0, math.inf] * (heads // 4))
-    lengths = numbers(300, 7, 999, 129, 0, -5, 64, 200).view(2, 4)
+    lengths = ints(300, 7, 999, 129, 0, -5, 64, 200).view(2, 4)
     check(q, kv, indices, 128, split, sinks=sinks, causal=True, lengths=lengths, scale=0.2)
-    check(q, kv[:1], indices.long(), 128, split, sinks=sinks, lengths=numbers(65, 250))
+    check(q, kv[:1], indices.long(), 128, split, sinks=sinks, lengths=ints(65, 250))
 
 
 def test_more_queries_than_processors(target):
@@ -148,7 +145,7 @@ def assert_dense(results, q, kv, lengths, value_dim, **options):
 @pytest.mark.parametrize("page", [64, pytest.param(1, marks=full), pytest.param(24, marks=full)])
 def test_pages_of_sequences_that_differ_in_length(target, split, page):
     q, kv = normal(5, 2, 40, 192), normal(5, 384, 1, 192)
-    lengths = numbers(384, 0, 1, 65, 200)
+    lengths = ints(384, 0, 1, 65, 200)
     pool, _, table = paged(kv, kv, lengths, page)
     for causal in (False, True):
         results = ops.latent_attention(
@@ -164,7 +161,7 @@ def test_a_causal_prefill(target, split):
     results = ops.latent_attention(
         q, kv, 128, causal=True, sinks=sinks, split_keys=split, return_lse=True
     )
-    assert_dense(results, q, kv, numbers(140), 128, causal=True, sinks=sinks)
+    assert_dense(results, q, kv, ints(140), 128, causal=True, sinks=sinks)
 
 
 def test_more_short_sequences_than_processors_are_split(target):
@@ -181,7 +178,7 @@ def test_more_short_sequences_than_processors_are_split(target):
 @pytest.mark.parametrize("dtype", [E4M3, pytest.param(BF16, marks=full)])
 def test_an_fp8_cache_with_descales(target, split, dtype):
     q, kv = normal(2, 1, 16, 576, dtype=dtype), normal(2, 256, 1, 576, dtype=E4M3)
-    lengths = numbers(250, 3)
+    lengths = ints(250, 3)
     pool, _, table = paged(kv, kv, lengths, 64)
     results = ops.latent_attention(
         q, pool, key_lengths=lengths, page_table=table, q_descale=torch.tensor(0.5),
@@ -206,7 +203,7 @@ def test_two_caches_feed_one_softmax(target, split, is_packed):
         window, pooled = near.view(3, 32, -1), far.view(50, 2, -1)
     q, _, indices = sparse_inputs(3, 1, 96, 8, 512, 70)
     extra = torch.randint(-1, 101, (3, 1, 200), dtype=torch.int32)
-    lengths, extra_lengths, sinks = numbers(70, 0, 64), numbers(200, 65, 0), torch.randn(8)
+    lengths, extra_lengths, sinks = ints(70, 0, 64), ints(200, 65, 0), torch.randn(8)
     out, lse = ops.sparse_decode(
         q, window, indices, sinks=sinks, lengths=lengths, extra_cache=pooled, extra_indices=extra,
         extra_lengths=extra_lengths, split_keys=split, return_lse=True,
@@ -221,7 +218,7 @@ def test_two_caches_feed_one_softmax(target, split, is_packed):
 def test_hoppers_kernels_spill_nothing(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TARGET", "cuda:sm_90a")
     q, kv, indices = sparse_inputs(1, 2, 64, 128, 576, 64)
-    v4, sinks, lengths = q[..., :512], torch.zeros(128), numbers(9)
+    v4, sinks, lengths = q[..., :512], torch.zeros(128), ints(9)
 
     def calls():
         out, lse = ops.sparse_attention(q, kv, indices, return_lse=True)
@@ -246,14 +243,11 @@ def test_after_precompile_no_size_compiles(target):
         return ops.sparse_decode(q, pool, table[:, None].repeat(1, queries, 1), 128)
 
     ops.precompile(lambda: calls(1, 1, 64))
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         for sizes in [(2, 1, 33), (1, 5, 1)]:
             assert calls(*sizes).shape == (*sizes[:2], 8, 128)
         with pytest.raises(CompileError, match="`index_scores` needs this kernel"):
             ops.index_scores(normal(2, 7, 48), normal(9, 48), torch.ones(2, 7))
-    finally:
-        ops.forbid_compiling(False)
 
 
 def test_bad_arguments_are_named(sim):
@@ -275,7 +269,7 @@ def test_bad_arguments_are_named(sim):
         (lambda: sparse(q, kv, indices, 577), "`value_dim` must be from 1 to 576"),
         (lambda: sparse(q, kv, indices, scale=-1.0), "`scale`"),
         (lambda: sparse(q, kv, indices, sinks=torch.zeros(3)), "`sinks`"),
-        (lambda: sparse(q, kv, indices, lengths=numbers(1, 2, 3)), "`lengths`"),
+        (lambda: sparse(q, kv, indices, lengths=ints(1, 2, 3)), "`lengths`"),
         (lambda: decode(q, v4, indices), "656 bytes in a row for 576 columns"),
         (lambda: decode(q[..., :512], v4[:, ::2], indices), "must be contiguous"),
         (lambda: decode(q, shifted, indices), "multiples of 4 bytes"),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import assert_equal, assert_no_remarks, fails, sweep
+from harness import assert_equal, assert_no_remarks, compiling_forbidden, fails, sweep
 from selecting import assert_scores, assert_top_k, paged_cache, problem, through
 from tilewright import ArgumentError, ops
 
@@ -192,12 +192,9 @@ def test_precompiled_for_any_numbers_of_queries_and_keys(target, paged):
         return select(q, k, weights, torch.full((2, queries), 19), table)
 
     ops.precompile(lambda: run(1, 64))
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         for sizes in [(1, 199), (3, 65), (18, 130), (1, 5001), (1, 33000)]:
             assert (run(*sizes) == torch.tensor([*range(19), -1])).all()
-    finally:
-        ops.forbid_compiling(False)
 
 
 def test_under_torch_compile():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gguf_weights import FORMATS, decoded, random_blocks
-from harness import assert_equal, fails
+from harness import assert_equal, compiling_forbidden, fails
 from tilewright import ArgumentError, ops
 
 INF, NAN = torch.inf, torch.nan
@@ -99,11 +99,8 @@ def test_one_token_precompiles_for_views_of_many():
         return ops.rope(torch.ones(2, 3, tokens, 24).transpose(1, 2), places[None], torch.zeros(12))
 
     ops.precompile(lambda: step(1))
-    ops.forbid_compiling()
-    try:
+    with compiling_forbidden():
         assert step(5).eq(1).all() and cache[:5].eq(1).all() and not cache[5:].any()
-    finally:
-        ops.forbid_compiling(False)
 
 
 def test_a_lone_token_has_no_dimension():

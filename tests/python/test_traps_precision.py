@@ -8,18 +8,18 @@ import torch
 import tilewright
 import tilewright.language as T
 from harness import HOMES, THREADS, assert_equal, ints, run, small, sweep
+from references import E2M1_VALUES
 
 pytestmark = pytest.mark.usefixtures("target")
 
 WIDE = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 NARROW = ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
-FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 def values_of(dtype):
     """The value of each code."""
     if dtype == "float4_e2m1fn":
-        return torch.tensor([*FP4, *(-float(value) for value in FP4)]).double()
+        return torch.tensor([*E2M1_VALUES, *(-value for value in E2M1_VALUES)]).double()
     if dtype in ("int4", "uint4"):
         return ((torch.arange(16) + 8) % 16 - 8 if dtype == "int4" else torch.arange(16)).double()
     return torch.arange(256).byte().view(getattr(torch, dtype)).double()
