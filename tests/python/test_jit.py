@@ -1,4 +1,4 @@
-"""`jit` in both styles, `compile`, the caches and the autotuner."""
+"""`jit` in both styles, `compile`, and the caches."""
 
 from __future__ import annotations
 

@@ -86,19 +86,19 @@ def test_the_checks_pass(target, check):
 
 
 @pytest.fixture
-def hardware(target):
+def gpu_only(target):
     if not target.startswith("cuda"):
         pytest.skip("too long for the simulator")
 
 
 @pytest.mark.parametrize("keys", [4096, 32768, 131072])
-def test_long_random_and_uniform_sequences(hardware, keys):
+def test_long_random_and_uniform_sequences(gpu_only, keys):
     check_random(operator, keys)
     check_uniform(operator, keys)
 
 
 @pytest.mark.parametrize("rows", [1, 65])
-def test_small_terms_are_not_lost_in_a_long_sum(hardware, rows):
+def test_small_terms_are_not_lost_in_a_long_sum(gpu_only, rows):
     check_one_above_many(operator, 16, 131072, value=1, expected=1, rows=rows)
 
 
