@@ -29,6 +29,7 @@ SHAPES = [(1024,) * 3, (2048,) * 3, (1000, 1100, 900), (1537, 777, 1201), (333, 
 OUT_OF_CACHE = 16384, 7168
 OUT_OF_CACHE_BYTES = 512 << 20
 WEIGHT = 14336, 4096
+LIBC = ctypes.CDLL(None)
 # For each line of input, multiplies by every copy of the weight, and prints the result.
 IN_NODE = """
 import fs from "node:fs";
@@ -50,6 +51,11 @@ def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+def read_through(ones: Any) -> None:
+    """Reads a tensor of bytes, none of which is zero, by `memchr`."""
+    LIBC.memchr(ctypes.c_void_p(ones.data_ptr()), 0, ctypes.c_size_t(len(ones)))
 
 
 def compare(name: str, unit: str, ours: tuple[Any, ...], peer: tuple[Any, ...]) -> None:
@@ -272,11 +278,8 @@ def time_gguf(arguments: argparse.Namespace) -> None:
     a, b = torch.ones(tokens, k, dtype=torch.uint8), torch.ones(n, k, dtype=torch.int8)
     c = torch.empty(tokens, n, dtype=torch.int32)
     products = OneDnn(arguments.onednn).ways_of_bytes(a, b.T, c)
-    memory, libc = torch.ones(OUT_OF_CACHE_BYTES, dtype=torch.uint8), ctypes.CDLL(None)
-    reads = [
-        lambda: libc.memchr(ctypes.c_void_p(memory.data_ptr()), 0, ctypes.c_size_t(len(memory))),
-        lambda: memory.view(torch.float32).sum(),
-    ]
+    memory = torch.ones(OUT_OF_CACHE_BYTES, dtype=torch.uint8)
+    reads = [lambda: read_through(memory), lambda: memory.view(torch.float32).sum()]
 
     def one(name: str) -> None:
         given, x = random_blocks(name, n, k), torch.randn(tokens, k)
@@ -357,9 +360,8 @@ PARTS = {name[5:]: part for name, part in globals().items() if name.startswith("
 def keep_freed_memory() -> None:
     """Each large result would otherwise get new pages, which cost more than any kernel here."""
     trim_threshold, most_mappings = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(most_mappings, 0)
+    LIBC.mallopt(trim_threshold, 2**31 - 1)
+    LIBC.mallopt(most_mappings, 0)
 
 
 def main() -> None:

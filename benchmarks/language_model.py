@@ -5,13 +5,11 @@ On a GPU, the speed is that of seeded models with the sizes of Llama-3-8B's laye
 
 import argparse
 import concurrent.futures
-import ctypes
 import os
 import runpy
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -19,6 +17,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests" / "python"))
 import models
+from cpu import OUT_OF_CACHE_BYTES, read_through, seconds
 from timing import H100_BYTES_PER_MICROSECOND
 
 LARGE = {
@@ -33,22 +32,10 @@ LARGE = {
 
 def read_rate(threads):
     """Bytes in a second, by `memchr` over more than any cache holds."""
-    parts, memchr = (
-        torch.ones(threads, (512 << 20) // threads, dtype=torch.uint8),
-        ctypes.CDLL(None).memchr,
-    )
-
-    def read(part):
-        memchr(ctypes.c_void_p(part.data_ptr()), 0, ctypes.c_size_t(len(part)))
-
+    parts = torch.ones(threads, OUT_OF_CACHE_BYTES // threads, dtype=torch.uint8)
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-
-        def seconds():
-            start = time.perf_counter()
-            list(pool.map(read, parts))
-            return time.perf_counter() - start
-
-        return parts.nbytes / min(seconds() for _ in range(5))
+        least = min(seconds(lambda: list(pool.map(read_through, parts))) for _ in range(5))
+    return parts.nbytes / least
 
 
 def report(label, path, device, rate):
