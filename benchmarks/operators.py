@@ -18,6 +18,7 @@ from timing import H100_BYTES_PER_MICROSECOND, isolated_microseconds, rotate, ro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 import attentions
+import experts
 import latents
 import narrow
 import references as ref
@@ -209,8 +210,8 @@ def precompile():
 
 SUITES = [
     precompile, decode, decode_2gb, isolated, middle, prefill, prefill_quantised, matmul,
-    other_matmuls, rows, *narrow.SUITES, *attentions.SUITES, *latents.SUITES, *selections.SUITES,
-    *residuals.SUITES,
+    other_matmuls, rows, *narrow.SUITES, *experts.SUITES, *attentions.SUITES, *latents.SUITES,
+    *selections.SUITES, *residuals.SUITES,
 ]  # fmt: skip
 
 

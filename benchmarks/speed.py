@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from cases import CASES
+from speed_cases import CASES
 from timing import device_microseconds
 
 PROCESSES = multiprocessing.get_context("fork")  # This process never touches the GPU.
