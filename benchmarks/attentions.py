@@ -30,7 +30,7 @@ def cudnn(q, k, v, causal):
 
 def check(q, k, v, causal):
     rows = torch.cat([torch.tensor([0, q.shape[1] - 1]), torch.randint(q.shape[1], (14,))])
-    out, lse = ops.attention(q, k, v, causal, return_lse=True)
+    out, lse = ops.attention(q, k, v, causal=causal, return_lse=True)
     assert_attention(out[-1], lse[-1], q[-1], k[-1], v[-1], causal=causal, rows=rows)
 
 
@@ -42,7 +42,7 @@ def time_forward(batch, length, causal, dim=128, value_dim=None, dtype=torch.bfl
 
     rotation = make(dtype)
     check(*rotation[0], causal)
-    taken = rotation_microseconds(lambda *qkv: ops.attention(*qkv, causal), rotation)
+    taken = rotation_microseconds(lambda *qkv: ops.attention(*qkv, causal=causal), rotation)
     return taken, rotation_microseconds(lambda *qkv: cudnn(*qkv, causal), make(torch.bfloat16))
 
 
@@ -71,14 +71,14 @@ def attention_heads():
 def time_backward(batch, length, causal, dim=128):
     def make():
         q, k, v = inputs(batch, length, length, HEADS, HEADS, dim)
-        return [normal(*q.shape), q, k, v, *ops.attention(q, k, v, causal, return_lse=True)]
+        return [normal(*q.shape), q, k, v, *ops.attention(q, k, v, causal=causal, return_lse=True)]
 
     def both_passes(d_out, q, k, v, *_):
         qkv = [x.detach().requires_grad_() for x in (q, k, v)]
         return torch.autograd.grad(cudnn(*qkv, causal), qkv, d_out)
 
     def ours(*given):
-        return ops.attention_backward(*given, causal)
+        return ops.attention_backward(*given, causal=causal)
 
     rotation = rotate(make)
     for own, theirs in zip(ours(*rotation[0]), both_passes(*rotation[0]), strict=True):

@@ -115,7 +115,7 @@ def time_matmul(arguments: argparse.Namespace) -> None:
     def one(m: int, n: int, k: int, transposed: bool) -> None:
         a, b = torch.randn(m, k), torch.randn((n, k) if transposed else (k, n))
         c, work = torch.empty(m, n), 2 * m * n * k
-        ours = work, lambda: ops.matmul(a, b, transposed)
+        ours = work, lambda: ops.matmul(a, b, transpose_b=transposed)
         name = f"fp32 matmul {m} x {n} x {k}{', B transposed' * transposed}, oneDNN"
         compare(name, "GFLOP/s", ours, (work, *onednn.ways(a, b.T if transposed else b, c)))
         torch.testing.assert_close(ours[1](), c, rtol=1e-3, atol=1e-3)
@@ -166,7 +166,7 @@ def time_attention(_: argparse.Namespace) -> None:
         peer = work, lambda: attend(*by_head, is_causal=causal)
         name = f"examples/flash_attention.py{', causal' * causal}, torch"
         compare(name, "GFLOP/s", (work, lambda: kernel(q, k, v)), peer)
-        ours = work, lambda: ops.attention(q, k, v, causal)
+        ours = work, lambda: ops.attention(q, k, v, causal=causal)
         torch.testing.assert_close(ours[1]().float(), peer[1]().transpose(1, 2), atol=2e-2, rtol=0)
         compare(f"attention{', causal' * causal}, torch's fp32", "GFLOP/s", ours, peer)
         narrow = [t.bfloat16() for t in by_head]

@@ -33,8 +33,8 @@ def integers():
         return [*full, packed(a, 4), packed(b, 4), a, b]
 
     ours = {
-        "int8": lambda a, b, *_: ops.matmul(a, b, True),
-        "int4": lambda _, __, a, b, *___: ops.matmul(a, b, True, in_dtype="int4"),
+        "int8": lambda a, b, *_: ops.matmul(a, b, transpose_b=True),
+        "int4": lambda _, __, a, b, *___: ops.matmul(a, b, transpose_b=True, in_dtype="int4"),
     }
     for side in SIDES:
         rotation = rotate(lambda side=side: inputs(side), 1 << 30)

@@ -136,8 +136,8 @@ def matmul():
     for m, n, k in shapes((1, 16, 64, 128, 384, 1024, 4096)) + SQUARES:
         rotation = rotate(lambda m=m, n=n, k=k: [normal(m, k), normal(n, k)])
         (a, b), rows = rotation[0], sample(m)
-        ref.assert_product(ops.matmul(a, b, True)[rows], a[rows], b)
-        taken = rotation_microseconds(lambda a, b: ops.matmul(a, b, True), rotation)
+        ref.assert_product(ops.matmul(a, b, transpose_b=True)[rows], a[rows], b)
+        taken = rotation_microseconds(lambda a, b: ops.matmul(a, b, transpose_b=True), rotation)
         yield (
             (m, n, k),
             taken,

@@ -72,7 +72,7 @@ def make_weight(kind, n, k):
 
 def multiply(kind, x, codes, scales, weight):
     if kind == "bf16":
-        return ops.matmul(x, weight, True)
+        return ops.matmul(x, weight, transpose_b=True)
     return ops.linear(x if len(x) <= 128 or kind in WIDENED else (codes, scales), weight)
 
 

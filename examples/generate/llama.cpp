@@ -35,7 +35,7 @@ std::vector<Heads> project(const ops::Array& x, const Stack& stack,
                            const tw::LaunchOptions& on) {
   std::vector<Heads> parts;
   for (const Matrix& matrix : stack) {
-    const ops::Array y = ops::linear(x, view(matrix), {.out = type}, on);
+    const ops::Array y = ops::linear(x, view(matrix), {.out_dtype = type}, on);
     for (int64_t left = 0; left < y.shape[1]; left += parts.back().array.shape[1] * columns) {
       parts.push_back(
           {reshaped(y, {y.shape[0], heads[parts.size()], columns}), {y.shape[1], columns, 1}});
@@ -117,7 +117,7 @@ void Llama::step(int64_t count) {
   };
   const auto linear = [&](const ops::Array& x, const Matrix& weight,
                           const ops::MaybeTensor& add = {}) {
-    return ops::linear(x, view(weight), {.bias = add, .out = tw::f32}, on);
+    return ops::linear(x, view(weight), {.bias = add, .out_dtype = tw::f32}, on);
   };
 
   change_arena();
@@ -152,7 +152,7 @@ ops::Array Llama::attend(const ops::Array& x, const Layer& layer, const Cache& c
   ops::write_cache(cache.values, positions, qkv[2], on);
   const ops::Attended y =
       ops::attention(reshaped(q, {1, count, sizes_.heads, sizes_.head}), cache.keys, cache.values,
-                     {.causal = true, .key_lengths = length, .out = tw::f32}, on);
+                     {.causal = true, .key_lengths = length, .out_dtype = tw::f32}, on);
   return reshaped(y.out, {count, sizes_.heads * sizes_.head});
 }
 

@@ -86,8 +86,13 @@ Array swiglu(const TensorView& gate, const TensorView& up, const SwigluOptions& 
 
 Array rms_norm(const TensorView& x, const MaybeTensor& weight, const NormOptions& = {},
                const LaunchOptions& = {}, const Loc& = {});
+
+struct LayerNormOptions {
+  double eps = 1e-5;
+};
+
 Array layer_norm(const TensorView& x, const MaybeTensor& weight, const MaybeTensor& bias,
-                 const NormOptions& = {1e-5}, const LaunchOptions& = {}, const Loc& = {});
+                 const LayerNormOptions& = {}, const LaunchOptions& = {}, const Loc& = {});
 
 /// Those of the parameters are `f32`, and summed in a fixed order. RMS norm has none for a bias.
 struct NormGradients {
@@ -98,18 +103,18 @@ NormGradients rms_norm_backward(const TensorView& dy, const TensorView& x,
                                 const MaybeTensor& weight, const NormOptions& = {},
                                 const LaunchOptions& = {}, const Loc& = {});
 NormGradients layer_norm_backward(const TensorView& dy, const TensorView& x,
-                                  const MaybeTensor& weight, const NormOptions& = {1e-5},
+                                  const MaybeTensor& weight, const LayerNormOptions& = {},
                                   const LaunchOptions& = {}, const Loc& = {});
 
 // Products
 
 /// The result is `activation(product + bias)`, computed in `f32` and rounded once.
 struct MatmulOptions {
-  bool transpose_b = false;     ///< Whether `b` is N x K.
-  MaybeTensor bias;             ///< One row, or a matrix shaped like the result.
-  std::string_view activation;  ///< `relu`, `gelu`, `gelu_tanh` or `silu`.
-  std::optional<Type> out;      ///< By default the operands' type; `i32` for integers.
-  bool allow_tf32 = false;      ///< Lets `f32` operands be cut to 11 bits, for the tensor cores.
+  bool transpose_b = false;       ///< Whether `b` is N x K.
+  MaybeTensor bias;               ///< One row, or a matrix shaped like the result.
+  std::string_view activation;    ///< `relu`, `gelu`, `gelu_tanh` or `silu`.
+  std::optional<Type> out_dtype;  ///< By default the operands' type; `i32` for integers.
+  bool allow_tf32 = false;        ///< Lets `f32` operands be cut to 11 bits, for the tensor cores.
 };
 
 /// Of floats, of `i8`, or of pairs of `i4`.
@@ -117,6 +122,7 @@ Array matmul(const TensorView& a, const TensorView& b, const MatmulOptions& = {}
              const LaunchOptions& = {}, const Loc& = {});
 
 /// Its tensors must not be written to: a kernel reads them before the one ahead of it has ended.
+/// They may be stored, since a format's name stands for one layout in every release.
 struct PreparedWeight {
   std::string format;
   int64_t columns = 0;  ///< K.
@@ -163,7 +169,7 @@ struct Activations {
 struct LinearOptions {
   MaybeTensor bias;  ///< As in `MatmulOptions`, like the next.
   std::string_view activation;
-  std::optional<Type> out;  ///< By default `bf16`, unless `x` is `f16`.
+  std::optional<Type> out_dtype;  ///< By default `bf16`, unless `x` is `f16`.
   /// What floats are quantised to. By default it is what suits the weight: nothing, if that has 4
   /// bits.
   std::string_view x_format;
@@ -183,7 +189,7 @@ struct GroupedOptions {
   MaybeTensor counts;
   MaybeTensor row_experts;               ///< The expert of each row of `x`, or -1.
   std::optional<int64_t> expected_rows;  ///< A hint: how many an expert usually has.
-  std::optional<Type> out;               ///< As in `LinearOptions`, like the rest.
+  std::optional<Type> out_dtype;         ///< As in `LinearOptions`, like the rest.
   std::string_view x_format;
   std::optional<double> amax_floor;
 };
@@ -259,7 +265,7 @@ struct AttentionOptions {
   MaybeTensor page_table;
   /// `f32` factors, none negative, that broadcast to sequences x heads of `k`.
   MaybeTensor q_descale, k_descale, v_descale;
-  std::optional<Type> out;  ///< By default `bf16`, unless `q` is `f16`.
+  std::optional<Type> out_dtype;  ///< By default `bf16`, unless `q` is `f16`.
   /// Into how many runs the keys are divided. By default, as many as keep the device busy.
   std::optional<int64_t> splits;
 };
@@ -507,7 +513,7 @@ EngramStep engram_decode(const TensorView& x, const TensorView& embedding, const
 // reads them.
 
 struct EmbeddingOptions {
-  std::optional<Type> out;  ///< By default the table's type, or `f32` for blocks.
+  std::optional<Type> out_dtype;  ///< By default the table's type, or `f32` for blocks.
 };
 
 /// The row of `table` for each token, or NaN if it has none. It is floats, or a GGUF weight.

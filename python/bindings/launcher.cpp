@@ -140,7 +140,7 @@ void bind_launcher(nb::module_& module) {
       .def_ro("target", &CompileReport::target)
       .def_ro("source", &CompileReport::source)
       .def_prop_ro(
-          "cubin",
+          "binary",
           [](const CompileReport& r) { return nb::bytes(r.binary.data(), r.binary.size()); })
       .def_prop_ro("remarks", remarks)
       .def_ro("registers", &CompileReport::registers)

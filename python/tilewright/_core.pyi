@@ -387,7 +387,7 @@ class Builder:
 class Report:
     target: str
     source: str
-    cubin: bytes
+    binary: bytes
     remarks: list[str]
     registers: int
     shared_bytes: int

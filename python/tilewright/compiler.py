@@ -57,6 +57,10 @@ class JITKernel(_core.Launcher):
             return torch_compile.call_kernel(self, arguments)
         return super().__call__(*arguments)
 
+    def __deepcopy__(self, memo: Any) -> JITKernel:
+        """As with a function, a copy of what holds it shares it."""
+        return self
+
     def __init_subclass__(cls) -> None:
         if cls.__call__ is JITKernel.__call__:
             _core.call_natively(cls)
@@ -69,7 +73,7 @@ class JITKernel(_core.Launcher):
 
     @property
     def report(self) -> _core.Report:
-        """The cubin, its registers and shared memory, and what compiling it cost."""
+        """The binary, its registers and shared memory, and what compiling it cost."""
         return self._code.report
 
     @property
@@ -173,3 +177,8 @@ def output_positions(func: PrimFunc, out_idx: int | Sequence[int] | None) -> lis
 def compile(func: PrimFunc, *args: Any, **options: Any) -> JITKernel:
     """Compiles `func`, with the arguments of `JITKernel`. It needs no GPU, whatever the target."""
     return JITKernel(func, *args, **options)
+
+
+def forbid_compiling(forbidden: bool = True) -> None:
+    """While this is on, whatever would compile a kernel, in any thread, raises a `CompileError`."""
+    _core.forbid_compiling(bool(forbidden))

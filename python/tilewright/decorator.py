@@ -13,7 +13,7 @@ from typing import Any
 from tilewright import _core, torch_compile
 from tilewright.capture.dtypes import dtype
 from tilewright.capture.eager import EagerFunction, Signature
-from tilewright.capture.errors import error, here
+from tilewright.capture.errors import argument_error, error
 from tilewright.capture.functions import PrimFunc, Source
 from tilewright.capture.parameters import Tensor
 from tilewright.capture.trace import NotTracing, recording
@@ -88,6 +88,10 @@ class JITFunction:
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> JITFunction:
+        """As with a function, a copy of what holds it shares it."""
+        return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in sys.modules and torch_compile.is_near():
@@ -234,7 +238,7 @@ class _Eager:
         try:
             values = self.bind(*args, **kwargs)
         except TypeError as mismatch:
-            raise _core.ArgumentError(here().describe(str(mismatch))) from None
+            raise argument_error(str(mismatch)) from None
         family = self._family(values)
         if (kernel := family.find(values)) is None:
             read = self.function.read_constant
@@ -271,7 +275,7 @@ class _Eager:
         try:
             values = self.bind_partly(*args, **others)
         except TypeError as mismatch:
-            raise _core.ArgumentError(here().describe(str(mismatch))) from None
+            raise argument_error(str(mismatch)) from None
         for position in self.function.static:
             if values[position] is _OMITTED:
                 raise error(f"`{source.name}` needs a value for `{source.parameters[position]}`")

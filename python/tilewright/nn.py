@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tilewright import ArgumentError, ops
-from tilewright.capture.errors import here
+from tilewright import ops
+from tilewright.capture.errors import argument_error
 from tilewright.ops.dispatch import call, type_name
 
 __all__ = ["Linear", "swap_linears"]
@@ -92,12 +92,19 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.codes.device)).dtype
-        return super()._apply(fn, recurse)
+
+        def sparing_bytes(tensor: Any) -> Any:
+            made = fn(tensor)
+            return tensor.to(made.device) if tensor.dtype == torch.uint8 != made.dtype else made
+
+        return super()._apply(sparing_bytes, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (floats := state.pop(prefix + "weight", None)) is not None:
             if floats.shape != self.weight.shape:
-                raise _error(f"`{prefix}weight` must be of {self.weight.shape}, not {floats.shape}")
+                raise argument_error(
+                    f"`{prefix}weight` must be of {self.weight.shape}, not {floats.shape}"
+                )
             self._adopt(floats.to(floats.device if self.codes.is_meta else self.codes.device))
             state.update({prefix + name: getattr(self, name) for name in ("tag", *_PARTS)})
         elif prefix + "tag" in state:
@@ -106,7 +113,9 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             known = {self._tag(each): each for each in types}
             if given not in known:
                 tags = given.strip(), self._tag(own).strip()
-                raise _error(f"`{prefix}tag` is {tags[0]!r}, but this layer's is {tags[1]!r}")
+                raise argument_error(
+                    f"`{prefix}tag` is {tags[0]!r}, but this layer's is {tags[1]!r}"
+                )
             self._types["scales"] = known[given]
         super()._load_from_state_dict(state, prefix, *rest)
 
@@ -128,7 +137,7 @@ class _Outline:
 
     @classmethod
     def __torch_function__(cls, *arguments: Any) -> Any:
-        raise _error(cls._REFUSAL)
+        raise argument_error(cls._REFUSAL)
 
 
 def swap_linears(
@@ -143,10 +152,10 @@ def swap_linears(
     skipped = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := fnmatch.filter(modules, pattern)):
-            raise _error(f"no module's name matches {pattern!r}, which is to be skipped")
+            raise argument_error(f"no module's name matches {pattern!r}, which is to be skipped")
         skipped |= {id(inner) for name in matches for inner in modules[name].modules()}
     if type(model) is torch.nn.Linear:
-        raise _error("a lone layer cannot be replaced in place: use `Linear.from_float`")
+        raise argument_error("a lone layer cannot be replaced in place: use `Linear.from_float`")
 
     kinds_of_owners = collections.defaultdict(set)
     for module in modules.values():
@@ -165,7 +174,3 @@ def swap_linears(
         parent, _, own = name.rpartition(".")
         setattr(modules[parent], own, made[module])
     return list(chosen)
-
-
-def _error(problem: str) -> ArgumentError:
-    return ArgumentError(here().describe(problem))

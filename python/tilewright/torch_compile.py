@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewright import _core, torch_operators
 from tilewright.capture import dtypes
-from tilewright.capture.errors import here
+from tilewright.capture.errors import argument_error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Values = tuple[Any, ...]
@@ -153,7 +153,7 @@ def _bind(function: Any, values: Values, names: tuple[str, ...]) -> Any:
         named = dict(zip(names, values[count:], strict=True))
         return function.signature.bind_partial(*values[:count], **named)
     except TypeError as mismatch:
-        raise _core.ArgumentError(here().describe(str(mismatch))) from None
+        raise argument_error(str(mismatch)) from None
 
 
 @constant
@@ -212,6 +212,6 @@ def _resolve(identity: int, outline: Values, names: tuple[str, ...], sizes: Valu
     sources = []
     for name in function.run_time_parameters:
         if name not in given.arguments:
-            raise _core.ArgumentError(here().describe(f"the argument `{name}` is missing"))
+            raise argument_error(f"the argument `{name}` is missing")
         sources.append((name in positions, positions.get(name, given.arguments[name])))
     return "call", (torch_operators.define(kernel, select), tuple(sources))

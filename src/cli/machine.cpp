@@ -11,14 +11,16 @@ int Info::run() {
   constexpr int kIndent = 12;
   const std::string next_line = "\n" + std::string(kIndent, ' ');
   std::string text = format("{:{}}{}\n", "Tilewright", kIndent, TILEWRIGHT_VERSION);
-  for (const auto& [subject, found, remedy] : survey(library_folders())) {
+  bool is_fit = true;
+  for (const auto& [subject, found, remedy, is_needed] : survey(library_folders())) {
+    is_fit &= remedy.empty() || !is_needed;
     text += format("{:{}}", subject, kIndent);
     for (const char letter : remedy.empty() ? found : found + "\n-> " + remedy)
       text += letter == '\n' ? next_line : std::string(1, letter);
     text += '\n';
   }
   print(text);
-  return 0;
+  return is_fit ? 0 : 1;
 }
 
 int Cache::run() const {

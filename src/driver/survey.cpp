@@ -15,7 +15,8 @@ namespace {
 
 [[noreturn]] void lack(const std::string& what) { throw Error(Loc::unknown(), what); }
 
-Finding look(std::string subject, FunctionRef<std::string()> describe, std::string remedy) {
+Finding look(std::string subject, FunctionRef<std::string()> describe, std::string remedy,
+             bool is_needed = true) {
   try {
     return {subject, describe()};
   } catch (const Error& error) {
@@ -23,7 +24,7 @@ Finding look(std::string subject, FunctionRef<std::string()> describe, std::stri
     text = text.substr(0, text.find("\nhint: "));
     text = text.substr(0, text.find_last_not_of('\n') + 1);
     if (text.starts_with("error: ")) text.remove_prefix(text.find(' ') + 1);
-    return {std::move(subject), std::string(text), std::move(remedy)};
+    return {std::move(subject), std::string(text), std::move(remedy), is_needed};
   }
 }
 
@@ -81,19 +82,25 @@ std::string describe_cache() {
 }  // namespace
 
 std::vector<Finding> survey(const std::vector<std::string>& library_folders) {
+  const Finding target = look(
+      "target", [] { return Target::choose("").str(); },
+      "unset TILEWRIGHT_TARGET, or set it to cuda, cpu or sim");
+  const bool wants_gpu = target.found.starts_with("cuda");
   return {
-      look(
-          "target", [] { return Target::choose("").str(); },
-          "unset TILEWRIGHT_TARGET, or set it to cuda, cpu or sim"),
+      target,
       look("processor", describe_processor, "unset TILEWRIGHT_THREADS"),
-      look("C compiler", describe_c_compiler, "install gcc or clang, or name one in TILEWRIGHT_CC"),
+      look("C compiler", describe_c_compiler,
+           "install gcc or clang, or name one in TILEWRIGHT_CC; and let TMPDIR be writable",
+           target.found.starts_with("cpu")),
       look("driver", describe_driver,
            "to run on a GPU, install NVIDIA's driver 525 or later; targets `cpu` and `sim` need "
-           "none"),
+           "none",
+           wants_gpu),
       look(
           "NVRTC", [&] { return describe_nvrtc(library_folders); },
           "for target `cuda`, `pip install nvidia-cuda-nvrtc` (before driver 580, "
-          "`nvidia-cuda-nvrtc-cu12`), or set CUDA_HOME"),
+          "`nvidia-cuda-nvrtc-cu12`), or set CUDA_HOME",
+          wants_gpu),
       look("cache", describe_cache,
            "set TILEWRIGHT_CACHE to a folder of your own, and TILEWRIGHT_CACHE_SIZE to a size or "
            "nothing"),

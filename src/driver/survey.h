@@ -9,6 +9,7 @@ namespace tilewright {
 struct Finding {
   std::string subject, found;
   std::string remedy = {};  ///< Empty if all is well.
+  bool is_needed = true;    ///< By the default target.
 };
 
 /// It tries each compiler on a line of code. NVRTC is first looked for in `library_folders`.

@@ -243,7 +243,12 @@ Variant build_variant(const Program& program, const Symbols& symbols,
   const bool keep = target.kind != Target::Simulator && !dump.wanted() && !build_id().empty();
   Program lowered;
   const DiskCache::Entry entry = (keep ? toolchain.cache : DiskCache("")).get(identity, [&] {
-    lowered = lower(program, failed_guards, target, checks, dump);
+    try {
+      lowered = lower(program, failed_guards, target, checks, dump);
+    } catch (CompileError& error) {
+      if (!toolchain.fallback) throw;
+      throw std::move(error).note(toolchain.fallback->loc, toolchain.fallback->message);
+    }
     return DiskCache::Entry{to_bytes(print_for(target, lowered, symbols))};
   });
   auto [plan, source, remarks, failures] = from_bytes<Printed>(entry.at(0));

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu/c_compiler.h"
 #include "ops/recording.h"
 #include "runtime/plan.h"
 #include "support/check.h"
@@ -25,8 +26,11 @@ thread_local const Recording* recording = nullptr;
 Machine describe(DeviceId device) {
   const DeviceProperties properties = Device::get(device).properties();
   const bool is_gpu = device.kind == DeviceId::Cuda;
-  const Target target =
+  Target target =
       Target::choose(is_gpu ? format("cuda:sm_{}", properties.compute_capability) : "cpu");
+  // The simulator would get a CPU's kernels anyway, but has no room for their tiles.
+  if (target.kind == Target::Host && !cpu::find_c_compiler(target.cpu))
+    target = {Target::Simulator};
   return {target, is_gpu || target.kind == Target::Host ? properties.processors : kH100Processors};
 }
 

@@ -59,8 +59,8 @@ INSTANTIATE_TEST_SUITE_P(, Operators, testing::Values(DeviceId::Host, DeviceId::
 TEST_P(Operators, EveryFormOfAProductAgrees) {
   const ops::Array x = random(3, kK), w = random(kN, kK);
   const ops::PreparedWeight weight = ops::prepare_weight(w, "fp8_block");
-  EXPECT_EQ(read(ops::linear(x, weight, {.out = f32})), product(x, w));
-  EXPECT_EQ(read(ops::linear(ops::quantize(x, "e4m3"), weight, {.out = f32})), product(x, w));
+  EXPECT_EQ(read(ops::linear(x, weight, {.out_dtype = f32})), product(x, w));
+  EXPECT_EQ(read(ops::linear(ops::quantize(x, "e4m3"), weight, {.out_dtype = f32})), product(x, w));
   EXPECT_EQ(read(ops::matmul(x, w, {.transpose_b = true})), product(x, w));
 }
 
@@ -73,7 +73,7 @@ TEST_P(Operators, EachTokenMeetsItsOwnExpert) {
   const ops::Routing routing = ops::route(logits, 1, {.normalize = true});
   const ops::Permuted sorted = ops::permute(x, routing.experts, 2);
   const ops::Array rows = ops::grouped_linear(
-      sorted.rows, weights, {.counts = sorted.counts, .out = f32, .x_format = "fp8_block"});
+      sorted.rows, weights, {.counts = sorted.counts, .out_dtype = f32, .x_format = "fp8_block"});
   const std::vector<float> y = read(ops::combine(rows, sorted.places, routing.weights));
 
   ops::Array second = w;
@@ -89,7 +89,7 @@ TEST_P(Operators, AGraphHoldsTheWorkspaceOfACall) {
   const ops::PreparedWeight weight = ops::prepare_weight(w, "fp8_block");
   const Handle stream = device().create_stream();
   const auto layer = [&] {
-    const ops::Array y = ops::linear(x, weight, {.out = f32}, {.stream = stream.get()});
+    const ops::Array y = ops::linear(x, weight, {.out_dtype = f32}, {.stream = stream.get()});
     device().copy(out.data, y.data, 12 * kN * sizeof(float), stream.get());
   };
   const Handle graph = device().capture(stream.get(), layer);

@@ -69,7 +69,7 @@ def build_cubins(programs, monkeypatch):
             patch.delenv("TILEWRIGHT_TARGET", raising=False)
             for program in list(programs):
                 code = _core.compile(program, f"cuda:{architecture}", targets.nvrtc_folders())
-                assert code.report.cubin.startswith(b"\x7fELF")
+                assert code.report.binary.startswith(b"\x7fELF")
                 programs.pop()
 
     return build

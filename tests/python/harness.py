@@ -116,11 +116,11 @@ def assert_no_remarks(call, monkeypatch):
 
 @contextlib.contextmanager
 def compiling_forbidden():
-    ops.forbid_compiling()
+    tilewright.forbid_compiling()
     try:
         yield
     finally:
-        ops.forbid_compiling(False)
+        tilewright.forbid_compiling(False)
 
 
 @contextlib.contextmanager

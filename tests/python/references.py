@@ -47,6 +47,11 @@ def power_below(x):
     return (x.double().view(torch.int64) & (0x7FF << 52)).view(torch.float64)
 
 
+def by_name(scheme):
+    """The first few arguments of `quantize` below, as the operators take them."""
+    return dict(zip(("format", "group", "scale", "amax_floor"), scheme, strict=False))
+
+
 def quantize(x, format="e4m3", group=128, scale="ue8m0", amax_floor=1e-4, group_rows=1):
     """The codes' values and the scales. Divisions and products are rounded to float32."""
     (rows, columns), top = x.shape, LARGEST_CODES[format]

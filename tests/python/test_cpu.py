@@ -89,6 +89,19 @@ def test_with_no_c_compiler_the_simulator_steps_in(monkeypatch, tmp_path):
     assert_doubles(kernel, 5000)
 
 
+def test_with_no_c_compiler_the_operators_still_run():
+    code = """
+import torch
+from tilewright import ops
+x, weight = torch.ones(8, 256).bfloat16(), ops.prepare_weight(torch.ones(512, 256))
+print(ops.linear(x, weight).unique().item())
+"""
+    variables = {"PATH": "/nowhere", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, timeout=100)
+    assert printed == b"256.0\n"
+
+
 @pytest.mark.parametrize(
     ("compiler", "message"), [("no-such-cc", "which is no program"), ("false", "failed to compile")]
 )
@@ -339,7 +352,7 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "layer_norm": lambda f: f(x, v, v),
         "layer_norm_backward": lambda f: f(x, x, v),
         "linear": lambda f: [f(x, each) for each in (*prepared(w), ops.quantize(w))],
-        "matmul": lambda f: (f(x.float(), w, True), f(x, w.T.bfloat16().contiguous())),
+        "matmul": lambda f: (f(x.float(), w, transpose_b=True), f(x, w.T.bfloat16().contiguous())),
         "moe": lambda f: f(x, ops.prepare_weight(stack), ops.prepare_weight(down), shares, slots),
         "permute": lambda f: f(x, slots, 2),
         "prepare_weight": lambda f: f(w),
@@ -380,5 +393,5 @@ def test_no_operator_is_left_to_the_simulator(cpu, rows):
         "mhc_pre": lambda f: f(s, w[:24], *split),
         "mhc_pre_backward": lambda f: f(y, s, w[:24], *split, mixes),
     }
-    assert set(ops.__all__) - set(calls) == {"PreparedWeight", "forbid_compiling", "precompile"}
+    assert set(ops.__all__) - set(calls) == {"PreparedWeight", "precompile"}
     assert ops.precompile(lambda: [call(getattr(ops, name)) for name, call in calls.items()]) == []

@@ -31,7 +31,7 @@ def test_example(target, name, capsys):
 def test_example_compiles_for_other_gpus(kernel, architecture):
     function = load(kernel.example)[kernel.name].get_tir(**kernel.sizes, **kernel.small_tiles)
     compiled = tilewright.compile(function, target=f"cuda:{architecture}")
-    assert compiled.report.cubin.startswith(b"\x7fELF")
+    assert compiled.report.binary.startswith(b"\x7fELF")
 
 
 def test_every_example_is_listed():

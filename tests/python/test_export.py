@@ -429,7 +429,7 @@ def test_the_launcher_encodes_maps_and_falls_back_for_an_unaligned_tensor(tmp_pa
     calls = on_mock_driver(tmp_path, "product", *each)
     assert [call["as"] for call in only(calls, "ended")] == ["no error"] * 3
     usual, general = only(calls, "load")
-    assert usual["sum"] == sum(byte * i for i, byte in enumerate(kernel.report.cubin, 1))
+    assert usual["sum"] == sum(byte * i for i, byte in enumerate(kernel.report.binary, 1))
     assert usual != general
 
     fast, slow = only(calls, "launch")

@@ -40,7 +40,7 @@ def reverse_rows(X: T.Tensor((60, 8), "float16"), Y: T.Tensor((64, 64), "float32
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_80"])
 def test_foreign_code_compiles(architecture):
     kernel = tilewright.compile(reverse_rows, target=f"cuda:{architecture}")
-    assert kernel.report.cubin.startswith(b"\x7fELF")
+    assert kernel.report.binary.startswith(b"\x7fELF")
     assert "mine::twice" in kernel.get_kernel_source()
 
 

@@ -8,8 +8,8 @@ import pytest
 from runner import command
 
 
-def findings(**variables):
-    text = command("info", env=os.environ | variables)
+def findings(status=0, **variables):
+    text = command("info", status=status, env=os.environ | variables)
     return {part[:12].strip(): part[12:] for part in re.split(r"\n(?=\S)", text.strip())}
 
 
@@ -35,8 +35,13 @@ def test_it_says_what_it_found():
     ],
 )
 def test_it_says_how_to_mend_a_fault(variable, value, subject, problem):
-    found, remedy = findings(**{variable: value})[subject].rsplit("\n", 1)
+    variables = {"TILEWRIGHT_TARGET": "cpu", variable: value}
+    found, remedy = findings(1, **variables)[subject].rsplit("\n", 1)
     assert problem in found and remedy.lstrip().startswith("-> ")
+
+
+def test_what_the_default_target_does_not_need_is_no_failure():
+    assert "-> install gcc" in findings(TILEWRIGHT_TARGET="sim", PATH="/nowhere")["C compiler"]
 
 
 def test_clearing_the_cache_removes_only_its_entries(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,3 +211,9 @@ def test_a_slow_form_is_a_remark_with_its_line(sim):
     remarks = tilewright.compile(shuffle).remarks
     assert any("test_jit.py:" in remark and "`tile`" in remark for remark in remarks)
     assert tilewright.compile(filler(1)).remarks == []
+
+
+def test_a_deep_copy_shares_functions_and_kernels():
+    function = tilewright.jit(filler)
+    held = [function, function(1.0), tilewright.autotune([{"n": 8}])(function)]
+    assert all(a is b for a, b in zip(copy.deepcopy(held), held, strict=True))

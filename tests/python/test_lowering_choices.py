@@ -213,7 +213,7 @@ def test_vectors_at_fixed_distances_are_each_stored_whole(tmp_path):
                 T.copy(piece, Y[block // 7, stream, block % 7 * 1024])
 
     cubin = tmp_path / "kernel.cubin"
-    cubin.write_bytes(tilewright.compile(kernel, target="cuda:sm_90a").report.cubin)
+    cubin.write_bytes(tilewright.compile(kernel, target="cuda:sm_90a").report.binary)
     nvdisasm = Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm"
     sass = subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout
     assert re.findall(r"STG\S*", sass) == ["STG.E.128"] * 4

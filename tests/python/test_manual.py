@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
+import tilewright
 from manual import FENCED, blocks_of, run_python
 from runner import COMMAND, ROOT
-from tilewright import ops
 
 PAGES = [
     "README.md",
@@ -113,7 +113,7 @@ def test_python_runs(page):
     try:
         run_python(ROOT / page)
     finally:
-        ops.forbid_compiling(False)
+        tilewright.forbid_compiling(False)
 
 
 @pytest.mark.parametrize("page", pages_with("sh", SLOW_COMMANDS))

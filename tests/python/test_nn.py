@@ -36,9 +36,16 @@ def test_casts_leave_the_weight_alone(format):
     layer, x = Linear(128, 32, bias=False, format=format), torch.randn(4, 128).bfloat16()
     before = layer(x)
     assert torch.equal(copy.deepcopy(layer).half().float().to("cpu", torch.bfloat16)(x), before)
+    assert torch.equal(copy.deepcopy(layer).type(torch.float16)(x), before)
     assert layer.half().weight.dtype == layer(x.half()).dtype == torch.float16
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x.float()), before)
+
+
+def test_an_error_is_at_the_line_that_called_the_model():
+    model = torch.nn.Sequential(Linear(128, 32))
+    with fails("128", ArgumentError):
+        model(torch.randn(4, 100))  # <-
 
 
 def test_it_loads_its_own_state_or_a_float_one():

@@ -164,7 +164,7 @@ def test_edges(target, queries, keys):
     q, k = (x.float().sign().to(E4M3) for x in (q, k))
     for scale in (400.0, 1e20):
         assert_batch(
-            ops.attention(q, k, v, True, scale=scale, return_lse=True, splits=1),
+            ops.attention(q, k, v, causal=True, scale=scale, return_lse=True, splits=1),
             q,
             k,
             v,

@@ -40,7 +40,7 @@ def back_to_back(counts, rows):
 def test_permute_sorts_stably(target, sizes, dtype, index, first):
     tokens, k, count, width = sizes
     x, experts = ref.varied(tokens, width, dtype, 2), torch.randint(-1, count + 3, (tokens, k))
-    rows, counts, places = ops.permute(x, experts.to(index), count, first)
+    rows, counts, places = ops.permute(x, experts.to(index), count, first_expert=first)
     own = experts.flatten() - first
     own = torch.where((own >= 0) & (own < count), own, count)
     order = own.sort(stable=True).indices
@@ -149,7 +149,9 @@ def test_counts_are_held_within_the_rows(target):
 
 def layer_by_steps(x, gate_up, down, weights, experts, format, x_format, **options):
     """Each step is checked above, or among the quantisers."""
-    rows, counts, places = ops.permute(x, experts, down.shape[0], options["first_expert"])
+    rows, counts, places = ops.permute(
+        x, experts, down.shape[0], first_expert=options["first_expert"]
+    )
     rows = rows[: counts.sum()]
     hidden = ops.grouped_linear(rows, gate_up, counts, x_format=x_format)
     request = {
@@ -159,7 +161,7 @@ def layer_by_steps(x, gate_up, down, weights, experts, format, x_format, **optio
         "mxfp4": ("e2m1",),
     }.get(x_format if format in FOUR_BITS else format)
     if request:
-        activated = ops.swiglu_quantize(hidden, *request, limit=options["limit"])
+        activated = ops.swiglu_quantize(hidden, **ref.by_name(request), limit=options["limit"])
     else:
         activated = ref.swiglu(hidden, options["limit"]).to(x.dtype)
     results = ops.grouped_linear(activated, down, counts, x_format=x_format)

@@ -36,7 +36,7 @@ def test_integers_are_exact(target, sizes, bits, transpose_b):
     a, b = integers(m, k, bits), integers(n + n % 2, k, bits)
     stored = b if transpose_b else b.T.contiguous()
     given = (a, stored) if bits == 8 else (packed(a, 4), packed(stored, 4))
-    result = ops.matmul(*given, transpose_b, in_dtype=f"int{bits}")
+    result = ops.matmul(*given, transpose_b=transpose_b, in_dtype=f"int{bits}")
     assert result.dtype == torch.int32
     assert_equal(result, a.double() @ b.double().T)
 
@@ -46,10 +46,12 @@ def test_each_tiling_of_integers(tiling, monkeypatch):
     m, n, k = tiling[0] + 5, 2 * tiling[1] + 24, 128 * 3 + 48
     a, b, bias = integers(m, k, 8), integers(n, k, 8), 1e4 * torch.randn(n)
     a[0], b[0] = -128, -128
-    assert_equal(ops.matmul(a, b, True), a.double() @ b.double().T)
+    assert_equal(ops.matmul(a, b, transpose_b=True), a.double() @ b.double().T)
     options = {"bias": bias, "activation": "relu"}
-    ref.assert_product(ops.matmul(a, b, True, out_dtype="bfloat16", **options), a, b, **options)
-    assert_no_remarks(lambda: ops.matmul(a, b, True), monkeypatch)
+    ref.assert_product(
+        ops.matmul(a, b, transpose_b=True, out_dtype="bfloat16", **options), a, b, **options
+    )
+    assert_no_remarks(lambda: ops.matmul(a, b, transpose_b=True), monkeypatch)
 
 
 @tilings(
@@ -93,7 +95,11 @@ def test_a_cpu_takes_a_few_rows_one_by_one(format, monkeypatch):
             parts, values = checkpoint(format, (n, k))
             weight = ops.prepare_weight(parts, format)
         for x in [ref.varied(rows, k, spread=2) for rows in range(1, 10)]:
-            result = ops.matmul(x, weight, True) if format == "floats" else ops.linear(x, weight)
+            result = (
+                ops.matmul(x, weight, transpose_b=True)
+                if format == "floats"
+                else ops.linear(x, weight)
+            )
             assert_linear(result, as_multiplied(x, format), values, format)
 
 
@@ -272,11 +278,11 @@ def test_bad_arguments():
     (codes, scales, zeros), _ = checkpoint("int4", (16, 256))
     weight = ops.prepare_weight((codes, scales, zeros), "int4")
     with fails("a result in int32 has no bias", ArgumentError):
-        ops.matmul(a, a, True, bias=torch.ones(4))  # <-
+        ops.matmul(a, a, transpose_b=True, bias=torch.ones(4))  # <-
     with fails("from 131072 on a sum could overflow", ArgumentError):
-        ops.matmul(a.repeat(1, 512), a.repeat(1, 512), True)  # <-
+        ops.matmul(a.repeat(1, 512), a.repeat(1, 512), transpose_b=True)  # <-
     with fails("`in_dtype` is int4, but an operand is bfloat16", ArgumentError):
-        ops.matmul(x, x, True, in_dtype="int4")  # <-
+        ops.matmul(x, x, transpose_b=True, in_dtype="int4")  # <-
     with fails(r"`weight_scales` must have shape \(16, 8\), for groups of 32", ArgumentError):
         ops.prepare_weight((codes, scales), "int4", group=32)  # <-
     with fails("`weight_scales` must be bfloat16 or float16, but is float32", ArgumentError):

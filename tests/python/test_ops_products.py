@@ -1,7 +1,6 @@
 """`matmul` and `linear`: every form of their kernels, and what is chosen for any size."""
 
 import io
-import pickle
 
 import pytest
 import torch
@@ -78,8 +77,8 @@ def test_each_tiling_in_bfloat16(tiling, transpose_b, monkeypatch):
     m, n, k = tiling[0] * tiling[4] + tiling[0] // 3, 2 * tiling[1] + 24, 64 * 5 + 24
     a, b = ref.varied(m, k), ref.varied(n, k)
     stored = b if transpose_b else b.T.contiguous()
-    ref.assert_product(ops.matmul(a, stored, transpose_b), a, b)
-    assert_no_remarks(lambda: ops.matmul(a, stored, transpose_b), monkeypatch)
+    ref.assert_product(ops.matmul(a, stored, transpose_b=transpose_b), a, b)
+    assert_no_remarks(lambda: ops.matmul(a, stored, transpose_b=transpose_b), monkeypatch)
 
 
 @each_tiling(quick=1)
@@ -105,7 +104,7 @@ def test_matmul(target, sizes, dtype, transpose_b, bias, activation, out):
     a, b = ref.varied(m, k, dtype, spread=2), ref.varied(n, k, dtype, spread=2)
     options = {"bias": bias and torch.randn((m, n)[bias == "row" :]), "activation": activation}
     stored = b if transpose_b else b.T.contiguous()
-    result = ops.matmul(a, stored, transpose_b, out_dtype=out, **options)
+    result = ops.matmul(a, stored, transpose_b=transpose_b, out_dtype=out, **options)
     assert result.dtype == (out or dtype)
     ref.assert_product(result, a, b, **options)
 
@@ -119,8 +118,8 @@ def test_tf32_only_when_it_is_allowed(target):
 def test_matmul_of_views_and_batches(target):
     a, b = ref.varied(48, 64), ref.varied(32, 64)
     ref.assert_product(ops.matmul(a, b.T), a, b)
-    ref.assert_product(ops.matmul(a.T.contiguous().T, b[::2], True), a, b[::2])
-    ref.assert_product(ops.matmul(a[:, 1:], b[:, 1:], True), a[:, 1:], b[:, 1:])
+    ref.assert_product(ops.matmul(a.T.contiguous().T, b[::2], transpose_b=True), a, b[::2])
+    ref.assert_product(ops.matmul(a[:, 1:], b[:, 1:], transpose_b=True), a[:, 1:], b[:, 1:])
     assert torch.equal(ops.matmul(a.view(2, 24, 64), b.T), ops.matmul(a, b.T).view(2, 24, 32))
 
 
@@ -128,7 +127,7 @@ def test_matmul_of_views_and_batches(target):
 def test_nothing_to_multiply(target, sizes):
     m, n, k = sizes
     x, w, bias = ref.varied(m, k), ref.varied(n, k), torch.randn(n).bfloat16()
-    assert_equal(ops.matmul(x, w, True, bias=bias), bias.expand(m, n))
+    assert_equal(ops.matmul(x, w, transpose_b=True, bias=bias), bias.expand(m, n))
     assert_equal(ops.linear(x, ops.prepare_weight(w, "fp8_block"), bias), bias.expand(m, n))
 
 
@@ -189,8 +188,9 @@ def test_a_prepared_weight_is_saved_and_loaded(sim):
     state = torch.load(io.BytesIO(file.getvalue()))
     assert state.keys() == {"version", "format", "columns", "codes", "scales", "extra"}
     assert state["version"] == 1
-    torch.save(prepared, file := io.BytesIO(), pickle_module=pickle)
-    whole = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.save(prepared, file := io.BytesIO())
+    with torch.serialization.safe_globals([ops.PreparedWeight]):
+        whole = torch.load(io.BytesIO(file.getvalue()))
     for loaded in (ops.PreparedWeight.from_state_dict(state), whole, prepared.to("cpu")):
         assert_equal(loaded.codes, prepared.codes)
         assert_equal(loaded.scales, prepared.scales)
@@ -208,9 +208,9 @@ def test_bad_arguments(sim):
     with fails(r"`b` must have shape \(256, 256\), K x N without `transpose_b`", ArgumentError):
         ops.matmul(x, x)  # <-
     with fails("`b` must be bfloat16, but is float32", ArgumentError):
-        ops.matmul(x, x.float(), True)  # <-
+        ops.matmul(x, x.float(), transpose_b=True)  # <-
     with fails('`activation` must be "relu", ', ArgumentError):
-        ops.matmul(x, x, True, activation="tanh")  # <-
+        ops.matmul(x, x, transpose_b=True, activation="tanh")  # <-
     with fails(r"\(3, 2\), for blocks of 128 x 128, or \(384, 2\) .* has \(2, 3\)", ArgumentError):
         ops.prepare_weight((codes, scales.T))  # <-
     with fails("needs its scales", ArgumentError):

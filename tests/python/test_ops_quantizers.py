@@ -21,7 +21,7 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
 def check(x, *scheme):
-    codes, scales = ops.quantize(x, *scheme)
+    codes, scales = ops.quantize(x, **ref.by_name(scheme))
     expected_codes, expected_scales = ref.quantize(x, *scheme)
     assert_equal(ref.values_of(scales), expected_scales)
     assert_equal(ref.values_of(codes), expected_codes)
@@ -95,7 +95,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_group(target, scheme, bad):
     x = ref.varied(3, 256)
     expected = ref.quantize(x, *scheme)[1]
     x[1, 5], expected[1, 0] = bad, torch.nan
-    assert_equal(ref.values_of(ops.quantize(x, *scheme)[1]), expected)
+    assert_equal(ref.values_of(ops.quantize(x, **ref.by_name(scheme))[1]), expected)
 
 
 @pytest.mark.parametrize("view", ["columns", "unaligned", "transposed", "heads", "repeated"])
@@ -119,7 +119,7 @@ def test_in_place_on_some_of_the_columns(target, scheme):
     group = 448 if scheme[1] == -1 else scheme[1]
     expected = x.clone()
     expected[:, :448] = (codes * ref.spread_over(scales, 1, group, codes.shape)).float()
-    ops.quantize_in_place(x[:, :448], *scheme)
+    ops.quantize_in_place(x[:, :448], **ref.by_name(scheme))
     assert_equal(x, expected)
 
 
@@ -143,7 +143,7 @@ def assert_quantized(result, exact, format, group, scale, amax_floor):
 )
 def test_after_rms_norm(target, shape, scheme, dtype, weight):
     x, w = ref.varied(*shape, dtype), weight and torch.randn(shape[1], dtype=weight)
-    assert_quantized(ops.rms_norm_quantize(x, w, *scheme), ref.norm(x, w), *scheme)
+    assert_quantized(ops.rms_norm_quantize(x, w, **ref.by_name(scheme)), ref.norm(x, w), *scheme)
 
 
 @sweep(
@@ -156,7 +156,9 @@ def test_after_rms_norm(target, shape, scheme, dtype, weight):
 def test_after_swiglu(target, shape, scheme, limit, weighted):
     x = (torch.randn(shape[0], 2 * shape[1]) * 6).bfloat16()
     options = {"limit": limit, "row_weights": torch.rand(shape[0]) if weighted else None}
-    assert_quantized(ops.swiglu_quantize(x, *scheme, **options), ref.swiglu(x, **options), *scheme)
+    assert_quantized(
+        ops.swiglu_quantize(x, **ref.by_name(scheme), **options), ref.swiglu(x, **options), *scheme
+    )
 
 
 def test_more_than_2_to_the_32_elements(target):

@@ -18,8 +18,8 @@ from tilewright import ops
 
 @pytest.fixture
 def forbid():
-    yield ops.forbid_compiling
-    ops.forbid_compiling(False)
+    yield tilewright.forbid_compiling
+    tilewright.forbid_compiling(False)
 
 
 def make_layer():
@@ -48,7 +48,7 @@ def make_experts():
     def layer(x):
         logits = ops.linear(x, router, out_dtype=torch.float32)
         weights, experts = ops.route(logits, 3, "sigmoid", bias=bias)
-        rows, counts, places = ops.permute(x, experts, 4, 2)
+        rows, counts, places = ops.permute(x, experts, 4, first_expert=2)
         results = ops.grouped_linear(rows, narrow, counts, x_format="nvfp4")
         sums = ops.matmul(x.char()[:, :64], codes, in_dtype="int4")
         return ops.moe(x, gate_up, down, weights, experts), ops.combine(results, places), sums
@@ -67,7 +67,7 @@ def make_attention():
             q, *pages, key_lengths=lengths, page_table=table, out_dtype=torch.float32
         )
         rows = q.transpose(0, 1)
-        return decoded, *ops.attention(rows, rows, rows, True, sinks=sinks, return_lse=True)
+        return decoded, *ops.attention(rows, rows, rows, causal=True, sinks=sinks, return_lse=True)
 
     return layer
 
@@ -130,7 +130,7 @@ def test_autograd_through_the_norms(target, compiled):
 
 def test_compiled_autograd_through_attention(sim):
     def loss(q, k, v, sinks):
-        return ops.attention(q, k, v, True, sinks=sinks).square().sum()
+        return ops.attention(q, k, v, causal=True, sinks=sinks).square().sum()
 
     shapes = (1, 5, 4, 32), (1, 9, 2, 32), (1, 9, 2, 16), 4
     leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]

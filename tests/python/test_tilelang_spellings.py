@@ -103,7 +103,7 @@ def test_compile_flags_bring_headers_and_macros(target, tmp_path):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TILEWRIGHT_TARGET", "cuda:sm_80" if "sm_80" in target else "cuda")
             kernel = tilewright.JITKernel(scale, 0, compile_flags=flags)
-        assert kernel.get_kernel_source().count("int twice(") == 1 and kernel.report.cubin
+        assert kernel.get_kernel_source().count("int twice(") == 1 and kernel.report.binary
     else:
         assert tilewright.compile(scale, 0, compile_flags=flags)().tolist() == [1, 11, 21, 31]
 

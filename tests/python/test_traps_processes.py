@@ -53,7 +53,7 @@ def check(value):
         with T.Kernel(8) as row:
             T.fill(X[row, :], value)
 
-    assert tilewright.compile(fill, target="cuda:sm_80").report.cubin
+    assert tilewright.compile(fill, target="cuda:sm_80").report.binary
     tilewright.compile(fill, target="sim")(x := numpy.zeros((8, 64), "int32"))
     assert (x == value).all()
 

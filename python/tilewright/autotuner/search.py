@@ -16,7 +16,7 @@ from tilewright.autotuner.record import Record, Winner, digest
 from tilewright.autotuner.settings import Settings
 from tilewright.autotuner.trial import Params, Sample, Trials, copies, has_dynamic_shape
 from tilewright.capture.buffers import Buffer
-from tilewright.capture.errors import error, here
+from tilewright.capture.errors import argument_error, error, here
 from tilewright.capture.functions import PrimFunc
 from tilewright.capture.values import is_dynamic
 from tilewright.compiler import JITKernel, input_params
@@ -294,7 +294,7 @@ def _supply(
         supplied = profiler.as_list(settings.supply_prog(list(params)))
     if supplied is not None and len(supplied) != len(params):
         message = f"the autotuner is given {len(supplied)} inputs, but the kernel has {len(params)}"
-        raise _core.ArgumentError(here().describe(message))
+        raise argument_error(message)
     return supplied
 
 

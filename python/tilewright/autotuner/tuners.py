@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextvars import ContextVar
 from typing import Any
 
-from tilewright import _core, torch_compile
+from tilewright import torch_compile
 from tilewright.autotuner.record import digest
 from tilewright.autotuner.search import Config, Search, TunedKernel, describe
 from tilewright.autotuner.settings import Settings
-from tilewright.capture.errors import error, here
+from tilewright.capture.errors import argument_error, error
 from tilewright.decorator import JITFunction, cache_key, check_options
 from tilewright.torch_operators import Selection
 
@@ -112,6 +112,10 @@ class Autotuned:
             raise AttributeError(name)
         return getattr(self.jit_impl, name)
 
+    def __deepcopy__(self, memo: Any) -> Autotuned:
+        """As with a function, a copy of what holds it shares it."""
+        return self
+
     def get_tunner(self) -> AutoTuner:
         tuner = AutoTuner(self.jit_impl.func, self.configs)
         tuner._options, tuner._settings = self.jit_impl.options, self.settings
@@ -128,7 +132,7 @@ class Autotuned:
         names = self.jit_impl.run_time_parameters
         given.apply_defaults()
         for name in (name for name in names if name not in given.arguments):
-            raise _core.ArgumentError(here().describe(f"the argument `{name}` is missing"))
+            raise argument_error(f"the argument `{name}` is missing")
         return kernel(*[given.arguments[name] for name in names])
 
     def compile(self, *args: Any, **kwargs: Any) -> TunedKernel:
@@ -148,7 +152,7 @@ class Autotuned:
         try:
             return self._signature.bind_partial(*args, **named)
         except TypeError as mismatch:
-            raise _core.ArgumentError(here().describe(str(mismatch))) from None
+            raise argument_error(str(mismatch)) from None
 
     def _key(self, arguments: Mapping[str, Any]) -> Hashable:
         """Tensors count by their outlines, and run-time scalars not at all."""

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NoReturn
 
-from tilewright._core import CompileError, Loc
+from tilewright._core import ArgumentError, CompileError, Loc
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -29,14 +29,16 @@ class CompileAttributeError(CompileError, AttributeError):
 def here() -> Loc:
     """The innermost line on the stack that is not ours."""
     frame = sys._getframe(1)
-    while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or _is_generated(frame)):
+    while frame.f_back and (frame.f_code.co_filename.startswith(_PACKAGE) or _only_relays(frame)):
         frame = frame.f_back
     return Loc(frame.f_code.co_filename, frame.f_lineno, macro_call.get())
 
 
-def _is_generated(frame: FrameType) -> bool:
-    """As the `__init__` of one of our dataclasses is, or the getter of a cached property."""
+def _only_relays(frame: FrameType) -> bool:
+    """As torch's modules do, the getter of a cached property, and our dataclasses' `__init__`."""
     if frame.f_code is functools.cached_property.__get__.__code__:
+        return True
+    if frame.f_globals.get("__package__") == "torch.nn.modules":
         return True
     generated = frame.f_code.co_filename == "<string>"
     return generated and frame.f_globals.get("__file__", "").startswith(_PACKAGE)
@@ -54,6 +56,10 @@ def origin(failure: BaseException) -> Loc:
 
 def error(message: str, hint: str = "", at: Loc | None = None) -> CompileError:
     return CompileError((at or here()).describe(message) + (hint and f"\nhint: {hint}"))
+
+
+def argument_error(message: str) -> ArgumentError:
+    return ArgumentError(here().describe(message))
 
 
 def relocated(unplaced: CompileError, at: Loc | None = None) -> CompileError:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tilewright import _core
 from tilewright.capture.dtypes import dtype
-from tilewright.capture.errors import error, here
+from tilewright.capture.errors import argument_error, error
 from tilewright.compat.emitters import permuted_position
 
 __all__ = ["LadderPermutate", "LadderPermutateConfig"]
@@ -50,7 +49,7 @@ class LadderPermutate:
         config, width = self.config, self._width
         if tuple(matrix.shape) != (config.M, config.N):
             message = f"the matrix must have shape {config.M, config.N}, but has {(*matrix.shape,)}"
-            raise _core.ArgumentError(here().describe(message))
+            raise argument_error(message)
 
         def position(element: int) -> Any:
             kind = int(config.transform_kind)

@@ -1,6 +1,6 @@
 """The operator library. Each operator runs where its tensors are: on a GPU or the CPU."""
 
-from tilewright.ops.ahead import forbid_compiling, precompile
+from tilewright.ops.ahead import precompile
 from tilewright.ops.attentions import attention, attention_backward
 from tilewright.ops.engrams import (
     engram_conv,
@@ -40,7 +40,7 @@ from tilewright.ops.weights import PreparedWeight, prepare_weight
 __all__ = [
     "PreparedWeight", "attention", "attention_backward", "combine", "embedding", "engram_conv",
     "engram_conv_backward", "engram_decode", "engram_gate", "engram_gate_backward",
-    "forbid_compiling", "grouped_linear", "hc_split_sinkhorn", "hc_split_sinkhorn_backward",
+    "grouped_linear", "hc_split_sinkhorn", "hc_split_sinkhorn_backward",
     "index_scores", "latent_attention", "layer_norm", "layer_norm_backward", "linear", "matmul",
     "mhc_post", "mhc_post_backward", "mhc_pre", "mhc_pre_backward", "moe", "permute", "precompile",
     "prepare_weight", "quantize", "quantize_in_place", "rms_norm", "rms_norm_backward",

@@ -1,4 +1,4 @@
-"""Compiling ahead of serving, and making sure that nothing compiles after that."""
+"""Compiling ahead of serving."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright import _core, tensors
-from tilewright.capture.errors import here
+from tilewright.capture.errors import argument_error
 from tilewright.ops.products import linear
 from tilewright.ops.weights import PreparedWeight
 
@@ -23,7 +23,7 @@ def precompile(*uses: PreparedWeight | Callable[[], Any] | Iterable[Any]) -> lis
 def _rehearse(use: Any) -> None:
     if isinstance(use, PreparedWeight) and len(use.shape) == 3:
         message = "to precompile for experts' weights, give a function that uses them"
-        raise _core.ArgumentError(here().describe(message))
+        raise argument_error(message)
     if isinstance(use, PreparedWeight):
         device = str(getattr(use.codes, "device", "cpu"))
         linear(tensors.empty(use.codes, [1, use.shape[-1]], "bfloat16", device)[0], use)
@@ -34,9 +34,4 @@ def _rehearse(use: Any) -> None:
             _rehearse(each)
     else:
         message = f"precompile takes prepared weights and functions, not a `{type(use).__name__}`"
-        raise _core.ArgumentError(here().describe(message))
-
-
-def forbid_compiling(forbidden: bool = True) -> None:
-    """While this is on, whatever would compile a kernel, in any thread, raises a `CompileError`."""
-    _core.forbid_compiling(bool(forbidden))
+        raise argument_error(message)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tilewright import _core, targets
 from tilewright.capture.dtypes import find_dtype
-from tilewright.capture.errors import here
+from tilewright.capture.errors import argument_error
 from tilewright.torch_compile import constant
 
 Tensor = Any
@@ -68,7 +68,7 @@ def _is_watched(torch: Any, arguments: tuple[Any, ...]) -> bool:
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     forward = torch.autograd.forward_ad
     if forward._current_level >= 0 and any(forward.unpack_dual(x)[1] is not None for x in tensors):
-        raise _core.ArgumentError(here().describe("the operators have no forward-mode gradients"))
+        raise argument_error("the operators have no forward-mode gradients")
     if tensors and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
         return True
     plain, records = (torch.Tensor, torch.nn.Parameter), torch.is_grad_enabled()
@@ -83,7 +83,7 @@ def _run(name: str, *arguments: Any) -> Any:
         return _core.operators[name](*arguments)
     except _core.ArgumentError as refusal:
         message = str(refusal).removeprefix("error: ")
-        raise _core.ArgumentError(here().describe(message)) from None
+        raise argument_error(message) from None
 
 
 def _schema(operator: _core.Operator) -> str:

@@ -40,7 +40,7 @@ def route(
 
 
 def permute(
-    x: Tensor, experts: Tensor, count: int, first_expert: int = 0
+    x: Tensor, experts: Tensor, count: int, *, first_expert: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Copies each token for each of its experts that is among `count` from `first_expert` on.
 

@@ -15,8 +15,8 @@ from tilewright.ops.weights import Coded, PreparedWeight, parts_of, weight_argum
 def matmul(
     a: Tensor,
     b: Tensor,
-    transpose_b: bool = False,
     *,
+    transpose_b: bool = False,
     bias: Tensor | None = None,
     activation: str | None = None,
     out_dtype: Any = None,

@@ -18,6 +18,7 @@ from tilewright.ops.dispatch import Tensor, call, describe_to_torch, empty, mark
 def quantize(
     x: Tensor,
     format: str = "e4m3",
+    *,
     group: int | None = None,
     scale: str | None = None,
     amax_floor: float | None = None,
@@ -30,6 +31,7 @@ def quantize(
 def quantize_in_place(
     x: Tensor,
     format: str = "e4m3",
+    *,
     group: int | None = None,
     scale: str | None = None,
     amax_floor: float | None = None,
@@ -44,10 +46,10 @@ def rms_norm_quantize(
     x: Tensor,
     weight: Tensor | None = None,
     format: str = "e4m3",
+    *,
     group: int | None = None,
     scale: str | None = None,
     amax_floor: float | None = None,
-    *,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `rms_norm(x, weight)` without rounding it first."""
@@ -58,10 +60,10 @@ def rms_norm_quantize(
 def swiglu_quantize(
     x: Tensor,
     format: str = "e4m3",
+    *,
     group: int | None = None,
     scale: str | None = None,
     amax_floor: float | None = None,
-    *,
     limit: float | None = None,
     row_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:

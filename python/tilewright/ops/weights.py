@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright import _core
-from tilewright.capture.errors import here
+from tilewright.capture.errors import argument_error
 from tilewright.ops.dispatch import Tensor, call, describe_to_torch, type_name
 
 Coded = tuple[Tensor, ...]
@@ -21,6 +21,8 @@ _STATE_KEYS = ("format", "columns", "codes", "scales", "extra")
 class PreparedWeight:
     """What `prepare_weight` gives. Its tensors must not be written to."""
 
+    __module__ = "tilewright.ops"  # Pickles hold this name.
+
     format: str
     columns: int
     codes: Tensor
@@ -28,7 +30,7 @@ class PreparedWeight:
     extra: Tensor
 
     def __init__(self, *arguments: Any) -> None:
-        raise _core.ArgumentError(here().describe("prepared weights come from `prepare_weight`"))
+        raise argument_error("prepared weights come from `prepare_weight`")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +50,7 @@ class PreparedWeight:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for `torch.save` and its like."""
-        return {"version": _STATE_VERSION, **vars(self)}
+        return {"version": _STATE_VERSION, **{key: getattr(self, key) for key in _STATE_KEYS}}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> PreparedWeight:
@@ -59,8 +61,11 @@ class PreparedWeight:
             _refuse(f"lacks {', '.join(missing)}")
         return prepare_weight(_assemble(*[state[key] for key in _STATE_KEYS]), state["format"])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PreparedWeight.from_state_dict, (self.state_dict(),)
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(self.from_state_dict(state)))
 
 
 def prepare_weight(
@@ -95,7 +100,7 @@ def weight_arguments(weight: Tensor | Coded | PreparedWeight) -> tuple[Any, ...]
 
 
 def _refuse(problem: str) -> None:
-    raise _core.ArgumentError(here().describe(f"a prepared weight's state {problem}"))
+    raise argument_error(f"a prepared weight's state {problem}")
 
 
 def _assemble(*values: Any) -> PreparedWeight:

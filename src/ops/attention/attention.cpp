@@ -151,7 +151,7 @@ Attended attention(const TensorView& q, const TensorView& k, const TensorView& v
   Call call("attention", q, launch, loc);
   const AttentionProblem problem(call, q, k, v, options, std::array{bf16, f16, e4m3},
                                  2 * kWidestHead);
-  const Type type = options.out.value_or(q.type == f16 ? f16 : bf16);
+  const Type type = options.out_dtype.value_or(q.type == f16 ? f16 : bf16);
   call.expect_type("out_dtype", type, kFloats);
   if (options.splits) call.expect_within("splits", *options.splits, 1, kMostSplits);
   Attended results{call.output(type, with_columns(q, problem.form.value_dim)),

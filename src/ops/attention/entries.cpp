@@ -40,7 +40,8 @@ AttentionOptions attention_options(auto v) {
   AttentionOptions options{std::get<bool>(v[kCausal]), maybe<int64_t>(v[kWindow]),
                            maybe<double>(v[kScale]), maybe<double>(v[kSoftcap])};
   if (v.size() > kSplits)
-    options.out = maybe<Type>(v[kAttentionDtype]), options.splits = maybe<int64_t>(v[kSplits]);
+    options.out_dtype = maybe<Type>(v[kAttentionDtype]),
+    options.splits = maybe<int64_t>(v[kSplits]);
   return options;
 }
 

@@ -130,7 +130,7 @@ ExactAttention exact(const Model& m) {
 Reference attention_reference(const KnownAttention& given) {
   const Model m(given);
   Reference reference =
-      exact(m).forward(given.options.out.value_or(given.q.type == f16 ? f16 : bf16));
+      exact(m).forward(given.options.out_dtype.value_or(given.q.type == f16 ? f16 : bf16));
   const auto [pairs, share_read] = m.work_and_share_read();
   reference.flops = 2 * pairs * static_cast<double>(given.q.columns() + given.v.columns());
   reference.unread_bytes = (1 - share_read) * (given.k.bytes() + given.v.bytes());

@@ -60,7 +60,7 @@ Array rms_norm(const TensorView& x, const MaybeTensor& weight, const NormOptions
 }
 
 Array layer_norm(const TensorView& x, const MaybeTensor& weight, const MaybeTensor& bias,
-                 const NormOptions& options, const LaunchOptions& launch, const Loc& loc) {
+                 const LayerNormOptions& options, const LaunchOptions& launch, const Loc& loc) {
   return forward({"layer_norm", x, launch, loc}, true, x, weight, bias, options.eps);
 }
 
@@ -71,7 +71,7 @@ NormGradients rms_norm_backward(const TensorView& dy, const TensorView& x,
 }
 
 NormGradients layer_norm_backward(const TensorView& dy, const TensorView& x,
-                                  const MaybeTensor& weight, const NormOptions& options,
+                                  const MaybeTensor& weight, const LayerNormOptions& options,
                                   const LaunchOptions& launch, const Loc& loc) {
   return backward({"layer_norm_backward", x, launch, loc}, true, dy, x, weight, options.eps);
 }

@@ -54,13 +54,13 @@ Array linear(const Activations& x, const Weight& weight, const LinearOptions& op
   Call call("linear", x.values, launch, loc);
   if (const BlockFormat* format = block_format(call, weight.format))
     return linear_of_blocks(call, x, read_panels(call, *format, weight), options,
-                            result_type(x, options.out));
+                            result_type(x, options.out_dtype));
   Multiplication work = Multiplication::with_weight(read_weight(call, "weight", weight),
                                                     x.values.type, options.x_format);
   if (work.b.experts) call.refuse("`weight` must be N x K; experts are for `grouped_linear`");
   const auto add_result = [&] {
     return work.add_result(call, x.values, options.bias, options.activation,
-                           result_type(x, options.out));
+                           result_type(x, options.out_dtype));
   };
   if (x.scales) {
     work.set_left(read_left_side(call, work, x, options.x_format));
@@ -113,7 +113,7 @@ Array grouped_linear(const Activations& x, const Weight& weight, const GroupedOp
         coding_for(call, work, floats.type, options.x_format, options.amax_floor);
     work.set_left(left_side(call, work.product, floats, coding));
   }
-  Array out = work.add_result(call, x.values, {}, "", result_type(x, options.out));
+  Array out = work.add_result(call, x.values, {}, "", result_type(x, options.out_dtype));
   work.run(call, as_matrix(out));
   return out;
 }

@@ -42,7 +42,7 @@ Array matmul(const TensorView& a, const TensorView& b, const MatmulOptions& opti
   const bool is_integer = a.type.is_integer();
   if (is_integer) check_integer_depth(call, k, a.type.bits);
   Array out = work.add_result(call, a, options.bias, options.activation,
-                              options.out.value_or(is_integer ? i32 : a.type));
+                              options.out_dtype.value_or(is_integer ? i32 : a.type));
   if (is_integer) {
     // The tensor cores take bytes that follow each other along K, and no narrower integers.
     const Type code = a.type.scalar();

@@ -40,10 +40,10 @@ Array embedding(const TensorView& tokens, const Weight& table, const EmbeddingOp
   Call call("embedding", tokens, launch, loc);
   const Strided numbers = as_indices(call, "tokens", tokens);
   const auto allocate = [&](Type usual, int64_t columns) {
-    call.expect_type("out_dtype", options.out.value_or(usual), kFloats);
+    call.expect_type("out_dtype", options.out_dtype.value_or(usual), kFloats);
     Shape shape(tokens.shape.begin(), tokens.shape.end());
     shape.push_back(columns);
-    return call.output(options.out.value_or(usual), shape);
+    return call.output(options.out_dtype.value_or(usual), shape);
   };
   if (const BlockFormat* format = block_format(call, table.format)) {
     const Panels panels = read_panels(call, *format, table);

@@ -24,4 +24,4 @@ print("ready", flush=True)
 exec(sys.stdin.read())
 for function in functions:
     report = tilewright.compile(function, target="cuda:sm_80").report
-    print("hit" if report.cached else "miss", hashlib.sha256(report.cubin).hexdigest())
+    print("hit" if report.cached else "miss", hashlib.sha256(report.binary).hexdigest())
