@@ -4,14 +4,14 @@
 #include "bindings.h"
 #include "dlpack.h"
 #include "ir/program.h"
-#include "sim/simulator.h"
+#include "runtime/host.h"
 
 namespace tilewright::python {
 
 /// Tensors whose class has the DLPack exchange API, as torch's has, run no Python code on their
 /// way. All others go through `tilewright.tensors`. The first tensor decides the device, the stream
 /// and the class of the outputs.
-class Call final : public sim::Interruptible {
+class Call final : public Interruptible {
  public:
   explicit Call(const std::vector<Parameter>& parameters) : parameters_(parameters) {}
 

@@ -1,9 +1,16 @@
 // The host as a device. Its streams do their work at once, unless a graph is being captured.
 #pragma once
 
-#include "tilewright/device.h"
+#include "tilewright/launch.h"
 
 namespace tilewright {
+
+/// A caller that can end a long simulation, as an interpreter must at Ctrl-C.
+class Interruptible : public Caller {
+ public:
+  /// Called now and then from within `run_blocking`. What it throws, the launch throws.
+  virtual void poll() = 0;
+};
 
 class Host final : public Device {
  public:

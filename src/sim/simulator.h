@@ -12,13 +12,6 @@
 
 namespace tilewright::sim {
 
-/// A caller that can end a long simulation, as an interpreter must at Ctrl-C.
-class Interruptible : public Caller {
- public:
-  /// Called now and then from within `run_blocking`. What it throws, the launch throws.
-  virtual void poll() = 0;
-};
-
 struct Settings {
   int sm = 90;  ///< The compute capability, times ten, whose tensor cores to imitate.
   /// Without checks, only assertions and the faults that a kernel cannot survive are reported.
