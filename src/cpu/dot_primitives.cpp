@@ -21,6 +21,8 @@ constexpr Primitive kPrimitives[] = {
      "i32$ r; __asm__(\"vpmaddwd %2, %1, %0\" : \"=v\"(r) : \"v\"(a), \"v\"(b)); return sum + r;"},
     {"dotu8i8", "", Register, Cpu::Avx512Vnni, kDot,
      "__asm__(\"vpdpbusd %2, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"v\"(b)); return sum;"},
+    {"dotreloaded", "", Register, Cpu::Avx512Vnni, "@$(@$ sum, u32$ a, const void* p, i64 at)",
+     "__asm__(\"vpdpbusd %2%{1to#%}, %1, %0\" : \"+v\"(sum) : \"v\"(a), \"m\"(((const u32*)p)[at])); return sum;"},
     {"doti8", "", Register, Cpu::NeonDot, kDot,
      "__asm__(\"sdot %0.4s, %1.16b, %2.16b\" : \"+w\"(sum) : \"w\"(a), \"w\"(b)); return sum;"},
     {"dotu8i8", "", Any, kAll, kDot,

@@ -15,6 +15,14 @@ bool has_dot(const Expr& e) {
   return any_node(e, [](const Expr& node) { return node->op == Op::DotU8I8; });
 }
 
+/// To broadcast a word again costs less than to keep it in a register that then spills; and VNNI
+/// does that within the product.
+Expr read_anew(const Expr& b, Cpu cpu) {
+  const bool is_loaded =
+      b->op == Op::Splat && b->args[0]->op == Op::Load && b->args[0]->buffer->in_memory();
+  return is_loaded && cpu.is_x86() ? make_expr(Op::Splat, b.type(), {b->args[0], true}) : b;
+}
+
 /// The bits that a word may have set.
 class PossibleBits {
  public:
@@ -87,13 +95,6 @@ class Splitter {
     Expr sums;
   };
 
-  /// To broadcast a word again costs less than to keep it in a register that then spills.
-  Expr read_anew(const Expr& b) const {
-    const bool is_loaded =
-        b->op == Op::Splat && b->args[0]->op == Op::Load && b->args[0]->buffer->in_memory();
-    return is_loaded && cpu_.is_x86() ? make_expr(Op::Splat, b.type(), {b->args[0], true}) : b;
-  }
-
   Expr word(uint32_t bits) const { return splat(make_int(u32, bits), cpu_.lanes()); }
   uint32_t largest(const Expr& a) const { return PossibleBits::in_any_byte(bits_(a)); }
 
@@ -101,7 +102,7 @@ class Splitter {
   Expr chain(Expr sum) {
     std::vector<Term> terms;
     for (; sum->op == Op::DotU8I8; sum = sum->args[0])
-      terms.insert(terms.begin(), {split(sum->args[1]), read_anew(split(sum->args[2]))});
+      terms.insert(terms.begin(), {split(sum->args[1]), read_anew(split(sum->args[2]), cpu_)});
     sum = split(sum);
     if (cpu_.has(Cpu::NeonDot)) return as_signed(sum, terms);
 
@@ -164,7 +165,13 @@ class Splitter {
 
 Block split_dots(const Block& body, Cpu cpu) {
   const auto is_dot = [](const Expr& e) { return e->op == Op::DotU8I8; };
-  if (cpu.lanes() == 1 || cpu.has(Cpu::Avx512Vnni) || !any_node(body, is_dot)) return body;
+  if (cpu.lanes() == 1 || !any_node(body, is_dot)) return body;
+  if (cpu.has(Cpu::Avx512Vnni)) {
+    return rewrite_exprs(body, [&](const Expr& e) {
+      if (!is_dot(e) || e.type().lanes != cpu.lanes()) return e;
+      return make_expr(e->op, e.type(), {e->args[0], e->args[1], read_anew(e->args[2], cpu)});
+    });
+  }
   Splitter splitter(body, cpu);
   return rewrite(body, [&](const Stmt& stmt) -> Replacement {
     if (stmt.as<Let>() == nullptr && stmt.as<Store>() == nullptr) return std::nullopt;

@@ -1,4 +1,4 @@
-// Dot products of bytes, on processors that have no instruction for them.
+// Dot products of bytes, fitted to the instructions that a processor has.
 #pragma once
 
 #include "ir/walk.h"

@@ -28,6 +28,8 @@ Type in_memory(Type type) { return type.bits < 32 ? bits_of(type) : held_as(type
 /// Of all its lanes.
 const Expr& scalar_of(const Expr& e) { return e->op == Op::Splat ? e->args[0] : e; }
 
+bool is_read_anew(const Expr& e) { return e->op == Op::Splat && e->args.size() > 1; }
+
 /// Whether a name could be that of a type or of a function of the prelude.
 bool is_ours(std::string_view name) {
   return name.starts_with("tw") ||
@@ -338,8 +340,7 @@ std::string Values::operator()(const Expr& e) {
                              : text;
     }
     case Op::Splat:
-      if (e->args.size() > 1)
-        return format("{}({})", prelude_.use("reload", type), place(e->args[0]));
+      if (is_read_anew(e)) return format("{}({})", prelude_.use("reload", type), place(e->args[0]));
       return format("{}({})", prelude_.use("splat", held_as(type)),
                     type.is_bool() ? "-" + operand(e->args[0]) : first());
     case Op::LaneNumbers: {
@@ -357,7 +358,13 @@ std::string Values::operator()(const Expr& e) {
     case Op::DotBf16: return call("dotbf16", type, e->args);
     case Op::DotI16: return call("doti16", type, e->args);
     case Op::DotI8: return call("doti8", type, e->args);
-    case Op::DotU8I8: return call("dotu8i8", type, e->args);
+    case Op::DotU8I8: {
+      if (!is_read_anew(e->args[2])) return call("dotu8i8", type, e->args);
+      const std::string sum = first();
+      const std::string bytes = (*this)(e->args[1]);
+      return format("{}({}, {}, {})", prelude_.use("dotreloaded", type), sum, bytes,
+                    place(e->args[2]->args[0]));
+    }
     case Op::DotPairs: return call("dotpairs", type, e->args);
     case Op::AddHalves: return call("addhalves", type, e->args);
     case Op::LookUpBytes: {

@@ -12,6 +12,8 @@ namespace {
 
 /// The tokens that share each decoding of the weights.
 constexpr int kMostTokensOnCpu = 64, kMostTokensOnGpu = 8;
+/// VNNI adds each product to the last, so it takes several tokens to keep its units busy.
+constexpr int kAbreast = 4;
 
 /// The quantised activations are tiles x runs x tokens x a *record*: a run's codes, its scale, and
 /// the *term* that takes the format's zero or minimum off its products.
@@ -93,8 +95,9 @@ struct RecordRecipe {
 struct BlockProductRecipe {
   Records records;
   Product product;
-  int lanes;   ///< Of a CPU's vectors. A GPU has none.
-  int tokens;  ///< In a tile. With none, the call says.
+  int lanes;    ///< Of a CPU's vectors. A GPU has none.
+  int tokens;   ///< In a tile. With none, the call says.
+  int abreast;  ///< The tokens whose sums advance in turn. It divides those of a tile.
 
   Kernel build() const;
   bool operator==(const BlockProductRecipe&) const = default;
@@ -127,9 +130,15 @@ class BlockProduct {
           std::vector<Expr> rows;
           for (int first = 0; first < kPanelRows; first += at_once) rows.push_back(first + lane);
           for_each_run(panel, block, rows, [&](const Run& run) {
-            for (const Expr& t : serial(tokens_)) {
-              const auto record = [&](int word) { return records_(tile, run.number, t, word); };
-              total(t, run.row) = add(total(t, run.row), run, record);
+            for (const Expr& first : serial(0, tokens_, r_.abreast)) {
+              assume(first + r_.abreast <= tokens_);
+              std::vector<Record> group;
+              for (int t = 0; t < r_.abreast; ++t)
+                group.emplace_back(
+                    [&, t](int w) { return records_(tile, run.number, first + t, w); });
+              const std::vector<Expr> sums = dots(run, group);
+              for (int t = 0; t < r_.abreast; ++t)
+                total(first + t, run.row) = add(total(first + t, run.row), run, group[t], sums[t]);
             }
           });
         }
@@ -161,7 +170,8 @@ class BlockProduct {
             const Tile record = local("record", u32, {r_.records.words()});
             for (const Expr& w : vectorized(r_.records.words()))
               record(w) = records_(tile, run.number, t, w);
-            own(t) = add(own(t), run, [&](int word) { return record(word); });
+            const Record words = [&](int word) { return record(word); };
+            own(t) = add(own(t), run, words, dots(run, {words})[0]);
           }
         });
       }
@@ -181,6 +191,9 @@ class BlockProduct {
     Expr scale, minimum;
   };
 
+  /// Gives the words of one token's record.
+  using Record = std::function<Expr(int word)>;
+
   void for_each_run(const Expr& panel, const Expr& block, const std::vector<Expr>& rows,
                     const std::function<void(const Run&)>& action) const {
     std::vector<BlockBytes> of_rows;
@@ -199,15 +212,29 @@ class BlockProduct {
     }
   }
 
-  Expr add(const Expr& total, const Run& run, const std::function<Expr(int word)>& record) const {
-    const Expr term = record(r_.records.term());
-    std::map<int, Expr> by_lift{{0, run.minimum.defined() ? 0 : reinterpret(i32, term)}};
+  /// A run's integer product with each token. Each is one long chain, so their steps are mingled.
+  std::vector<Expr> dots(const Run& run, const std::vector<Record>& tokens) const {
+    std::vector<std::map<int, Expr>> by_lift;
+    for (const Record& record : tokens)
+      by_lift.push_back(
+          {{0, run.minimum.defined() ? 0 : reinterpret(i32, record(r_.records.term()))}});
     for (int w = 0; const auto& [codes, lift] : run.codes) {
-      Expr& sum = by_lift.try_emplace(lift, 0).first->second;
-      sum = dot_bytes(codes, record(w++), sum);
+      for (size_t t = 0; t < tokens.size(); ++t) {
+        Expr& sum = by_lift[t].try_emplace(lift, 0).first->second;
+        sum = dot_bytes(codes, tokens[t](w), sum);
+        if (tokens.size() > 1) sum = let("sum", sum);
+      }
+      ++w;
     }
-    Expr dot = 0;
-    for (const auto& [lift, sum] : by_lift) dot = dot + (sum >> lift);
+    std::vector<Expr> sums(tokens.size(), 0);
+    for (size_t t = 0; t < tokens.size(); ++t) {
+      for (const auto& [lift, sum] : by_lift[t]) sums[t] = sums[t] + (sum >> lift);
+    }
+    return sums;
+  }
+
+  Expr add(const Expr& total, const Run& run, const Record& record, const Expr& dot) const {
+    const Expr term = record(r_.records.term());
     const Expr scaled = cast(f32, dot) * reinterpret(f32, record(r_.records.scale()));
     return fma(scaled, run.scale,
                run.minimum.defined() ? fma(run.minimum, reinterpret(f32, term), total) : total);
@@ -256,11 +283,14 @@ Array linear_of_blocks(Call& call, const Activations& x, const Panels& weight,
 
   const bool is_cpu = call.machine().target.kind == Target::Host;
   const int lanes = is_cpu ? std::max(call.machine().target.cpu.lanes(), 4) : 0;
+  const bool has_long_chains = is_cpu && call.machine().target.cpu.has(Cpu::Avx512Vnni);
   const Records records{weight.format, !is_cpu};
   const auto launch = [&](int64_t rows) {
     const int64_t most = is_cpu ? kMostTokensOnCpu : kMostTokensOnGpu;
     const int64_t even = pieces(rows, pieces(rows, most));
-    const auto tokens = static_cast<int>(is_cpu ? even : std::bit_ceil<uint64_t>(even));
+    const int abreast = has_long_chains && rows > 1 ? kAbreast : 1;
+    const auto tokens =
+        static_cast<int>(is_cpu ? round_up(even, abreast) : std::bit_ceil<uint64_t>(even));
     const Shape shape{pieces(floats.rows(), tokens), weight.columns / weight.format->run, tokens,
                       records.words()};
     if (shape[0] * std::max(weight.words.shape[0], tokens * shape[1]) > kLongestSide)
@@ -268,7 +298,8 @@ Array linear_of_blocks(Call& call, const Activations& x, const Panels& weight,
     const Strided quantised =
         shaped(call.workspace(u32, shape[0] * shape[1], shape[2] * shape[3]), shape);
     if (weight.columns > 0) call.launch(RecordRecipe{records, floats.type}, {floats, quantised});
-    call.launch(BlockProductRecipe{records, work.product, lanes, is_cpu && tokens > 1 ? 0 : tokens},
+    call.launch(BlockProductRecipe{records, work.product, lanes, is_cpu && tokens > 1 ? 0 : tokens,
+                                   abreast},
                 {weight.words, weight.spares, weight.outer, quantised, as_matrix(out), work.bias});
   };
   if (!call.is_rehearsal()) {
