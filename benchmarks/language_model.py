@@ -72,9 +72,12 @@ def main():
     parts = {part.__name__: part for part in (cpu, cuda, perplexity)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--program", default=models.PROGRAM, help="a build of `generate`")
+    options = parser.parse_args()
+    models.PROGRAM = options.program
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        for name in parser.parse_args().parts:
+        for name in options.parts:
             parts[name](Path(folder) / "model.gguf")
 
 

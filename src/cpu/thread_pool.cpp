@@ -53,6 +53,16 @@ class Affinity {
   }
 };
 
+/// The calling thread's. To ask the system takes as long as a small launch, so an answer is kept.
+const Affinity& recent_affinity() {
+  constexpr std::chrono::milliseconds kShelfLife{1};
+  thread_local Affinity known;
+  thread_local auto asked = std::chrono::steady_clock::now();
+  if (const auto now = std::chrono::steady_clock::now(); now - asked > kShelfLife)
+    known = Affinity(), asked = now;
+  return known;
+}
+
 /// Each thread starts on a run of its own, so that it reads memory in order and meets no other.
 /// Then it helps with the others' runs.
 class Job {
@@ -62,10 +72,7 @@ class Job {
     const auto start = [&](int i) {
       return count / used_ * i + std::min<int64_t>(i, count % used_);
     };
-    for (int i = 0; i < used_; ++i) {
-      runs_[i].next.store(start(i), std::memory_order_relaxed);
-      runs_[i].end = start(i + 1);
-    }
+    for (int i = 0; i < used_; ++i) new (&runs_[i]) Run{start(i), start(i + 1)};
   }
 
   /// The caller is number 0, and goes through all in order. So a block may wait for earlier ones.
@@ -83,7 +90,7 @@ class Job {
     }
   }
 
-  const Affinity affinity;
+  const Affinity& affinity = recent_affinity();
 
  private:
   static constexpr int kMostRuns = 64;
@@ -96,7 +103,9 @@ class Job {
   FunctionRef<bool(int64_t, int64_t)> work_;
   int used_;
   std::atomic<bool> has_failed_ = false;
-  std::array<Run, kMostRuns> runs_;
+  union {
+    Run runs_[kMostRuns];  ///< Only those that are used are constructed.
+  };
 };
 
 /// A thread that is offered one job at a time. An offer that it has not yet taken can be withdrawn.
@@ -217,7 +226,7 @@ class Pool {
 
 int thread_count() {
   const std::optional<std::string> text = environment("TILEWRIGHT_THREADS");
-  if (!text) return Affinity().count();
+  if (!text) return recent_affinity().count();
   int count = 0;
   const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), count);
   if (error == std::errc{} && *end == '\0' && count >= 1 && count <= kMostThreads) return count;

@@ -12,6 +12,7 @@ from gguf_weights import FORMATS, decoded, random_blocks
 from runner import COMMAND
 from tilewright.nn import swap_linears
 
+PROGRAM = COMMAND.with_name("generate")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "kv_heads": 2, "vocabulary": 300}
 
@@ -36,7 +37,7 @@ def perplexity(name, format=None, group=None, window=512):
 
 def generate(model, prompt, *flags, status=0):
     """The text, and what went to standard error."""
-    words = [COMMAND.with_name("generate"), *map(str, (model, *flags)), "--", prompt]
+    words = [PROGRAM, *map(str, (model, *flags)), "--", prompt]
     done = subprocess.run(words, capture_output=True, timeout=600)
     assert done.returncode == status, done.stderr
     return done.stdout.decode(errors="replace").removesuffix("\n"), done.stderr.decode(
