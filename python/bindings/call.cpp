@@ -1,6 +1,9 @@
 #include "call.h"
 
+#include <sys/syscall.h>
+
 #include <algorithm>
+
 #include "support/check.h"
 #include "unlocked.h"
 
@@ -205,7 +208,7 @@ void Call::run_blocking(const std::function<void()>& work) {
 
 void Call::poll() {
   // Python handles signals in its main thread alone, which can always take the lock.
-  if (gettid() != getpid()) return;
+  if (syscall(SYS_gettid) != getpid()) return;
   const nb::gil_scoped_acquire lock;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
